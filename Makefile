@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export RAY_USAGE_STATS_ENABLED ?= 0
+
+.PHONY: serve test test-quick lint
+
+serve: .venv/serving
+	$(BIN)/serve run serve_config.yaml
+
+test: .venv/developing
+	$(BIN)/pytest
+
+test-quick: .venv/developing
+	$(BIN)/pytest -m "not cluster"
+
+lint: .venv/developing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/serving: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --constraint constraints.txt --editable .
+	touch $@
+
+.venv/developing: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@ .venv/serving

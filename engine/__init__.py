@@ -1,0 +1,1 @@
+"""The inference engine. It knows nothing of Ray or HTTP."""

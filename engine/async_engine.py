@@ -1,0 +1,66 @@
+"""An engine's requests as asyncio streams."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from typing import Protocol
+
+from warmkv.engine.core.engine import Engine
+from warmkv.engine.core.request import Request, Update
+from warmkv.engine.core.sequence import Constraint
+from warmkv.engine.loop import EngineFailedError, EngineLoop
+
+
+class Backend(Protocol):
+    """Whatever turns requests into tokens: an engine in this process, or a fleet of them."""
+
+    def stream(self, request: Request) -> AsyncGenerator[list[Update], None]:
+        """Yield the request's updates, one or more at a time. Closing the stream aborts it."""
+
+
+class AsyncEngine:
+    """A `Backend` in this process. Create it on the event loop that uses it."""
+
+    def __init__(self, engine: Engine, compile_grammar: Callable[[str], Constraint]) -> None:
+        events = asyncio.get_running_loop()
+        self._compile_grammar = compile_grammar
+        # An inbox holds at most its request's answer.
+        self._inboxes: dict[str, asyncio.Queue[Update | EngineFailedError]] = {}
+
+        def deliver(updates: list[Update]) -> None:
+            events.call_soon_threadsafe(self._distribute, updates)
+
+        def on_failure(failure: EngineFailedError) -> None:
+            events.call_soon_threadsafe(self._fail_all, failure)
+
+        self.loop = EngineLoop(engine, deliver, on_failure)
+
+    async def stream(self, request: Request) -> AsyncGenerator[list[Update], None]:
+        constraint = None
+        if request.grammar is not None:
+            constraint = await asyncio.to_thread(self._compile_grammar, request.grammar)
+        inbox = self._inboxes[request.id] = asyncio.Queue()
+        try:
+            await asyncio.wrap_future(
+                self.loop.call(lambda engine: engine.scheduler.add(request, constraint))
+            )
+            while True:
+                updates: list[Update] = []
+                while not updates or not inbox.empty():
+                    if isinstance(item := await inbox.get(), EngineFailedError):
+                        raise item
+                    updates.append(item)
+                yield updates
+                if updates[-1].finish_reason:
+                    return
+        finally:
+            del self._inboxes[request.id]
+            self.loop.call(lambda engine: engine.scheduler.abort(request.id))
+
+    def _distribute(self, updates: list[Update]) -> None:
+        for update in updates:
+            if inbox := self._inboxes.get(update.request_id):
+                inbox.put_nowait(update)
+
+    def _fail_all(self, failure: EngineFailedError) -> None:
+        for inbox in self._inboxes.values():
+            inbox.put_nowait(failure)

@@ -1,0 +1,218 @@
+"""Continuous batching: which tokens each step computes, and who holds the pool's blocks.
+
+There are no prefill and decode phases. In each step, sequences catch their computed tokens up with
+their known ones, within one budget. Three rules keep the queue moving:
+
+- Admission leases every block that the known tokens need, or nothing.
+- A sequence that needs another block takes it from the youngest, so the oldest always advances.
+- No sequence may outgrow the pool, so the oldest also finishes.
+"""
+
+from collections import Counter
+from itertools import islice
+
+from warmkv.engine.core.block_pool import BlockPool, Lease
+from warmkv.engine.core.request import FinishReason, Request, TokenLimits, Update
+from warmkv.engine.core.sequence import Chunk, ChunkResult, Constraint, Sequence
+from warmkv.engine.core.waiting_queue import WaitingQueue
+from warmkv.engine.errors import RequestError
+
+
+class Scheduler:
+    """Call `schedule`, run the plan, then `commit` it. One more plan may be made in between."""
+
+    def __init__(
+        self, pool: BlockPool, limits: TokenLimits, *, max_sequences: int, max_step_tokens: int
+    ) -> None:
+        if limits.max_model_len > len(pool.blocks) * pool.block_size:
+            raise ValueError("The pool must hold one sequence of the greatest length.")
+        self.pool = pool
+        self.limits = limits
+        self.max_step_tokens = max_step_tokens
+        # Every running sequence can have at least one token of each step.
+        self.max_sequences = min(max_sequences, max_step_tokens)
+        self.sequences: dict[str, Sequence] = {}  # the waiting and the running, by request id
+        self.waiting = WaitingQueue()
+        self.running: dict[Sequence, Lease] = {}  # oldest admission first
+        self.preemptions = 0
+        self._running_by_tenant: Counter[str] = Counter()
+
+    def add(self, request: Request, constraint: Constraint | None = None) -> None:
+        self.limits.check(request)
+        if request.id in self.sequences:
+            raise RequestError(f"Request {request.id!r} is already in the engine.")
+        sequence = Sequence(request, self.limits, self.pool.block_size, constraint)
+        self.sequences[request.id] = sequence
+        self.waiting.add(sequence)
+
+    def abort(self, request_id: str) -> Update | None:
+        """End a request wherever it is. Returns its last update, unless it had already ended."""
+        sequence = self.sequences.get(request_id)
+        if sequence is None:
+            return None
+        return self._finish(sequence, Update(request_id, sequence.cached_tokens or 0), "abort")
+
+    def schedule(self) -> list[Chunk]:
+        """Plan the next step. An empty plan is an ordinary result."""
+        plan, prefilling = self._plan_decodes()
+        prefilling += self._admit(prefilling)
+        return plan + _share_budget(prefilling, self.max_step_tokens - len(plan))
+
+    def commit(self, plan: list[Chunk], results: list[ChunkResult]) -> list[Update]:
+        """Take in what a step computed."""
+        updates = []
+        for chunk, result in zip(plan, results, strict=True):
+            # A sequence that has ended or been preempted since the plan has lost that lease.
+            if chunk.lease is chunk.sequence.lease and (update := self._advance(chunk, result)):
+                updates.append(update)
+        return updates
+
+    def _plan_decodes(self) -> tuple[list[Chunk], list[Chunk]]:
+        """Chunks for the sequences that lack one token, and wishes of those that lack more."""
+        decodes: list[Chunk] = []
+        prefills: list[Chunk] = []
+        block_size = self.pool.block_size
+        for sequence, lease in list(self.running.items()):
+            if sequence.lease is None:
+                break  # preempted in this loop, like all that are younger
+            start = sequence.planned
+            lacking = len(sequence.tokens) - start
+            if lacking > 1:
+                prefills.append(Chunk(sequence, lease, start, start + lacking, False))
+                continue
+            if lacking == 0 and start + 1 >= sequence.max_length:
+                continue  # the running step samples its last token
+            if start == len(lease.block_ids) * block_size and not self._make_room(lease):
+                break
+            sequence.planned = stop = start + 1
+            decodes.append(Chunk(sequence, lease, start, stop, stop < sequence.max_length))
+        return decodes, prefills
+
+    def _make_room(self, lease: Lease) -> bool:
+        """Grow `lease`, preempting from the youngest on. Those are not in the plan yet."""
+        while not self.pool.grow(lease):
+            victim, victims_lease = next(reversed(self.running.items()))
+            self._stop_running(victim)
+            self.waiting.add(victim, first=True)
+            self.preemptions += 1
+            if victims_lease is lease:
+                return False
+        return True
+
+    def _admit(self, prefilling: list[Chunk]) -> list[Chunk]:
+        """Start waiting sequences in turn, until one does not fit. Returns their wishes."""
+        admitted: list[Chunk] = []
+        underway = _next_blocks(prefilling) if self.pool.caching else set()
+        for sequence in islice(self.waiting.in_turn(self._running_by_tenant), self.max_sequences):
+            if len(self.running) == self.max_sequences:
+                break
+            if _needs_any(sequence, underway):
+                continue  # soon a cache hit: a burst on one prefix computes it once
+            wish = self._start_running(sequence)
+            if wish is None:
+                break  # nobody overtakes it, or a long prompt could wait for ever
+            admitted.append(wish)
+            if self.pool.caching:
+                underway |= _next_blocks([wish])
+        for wish in admitted:
+            self.waiting.remove(wish.sequence)
+        return admitted
+
+    def _start_running(self, sequence: Sequence) -> Chunk | None:
+        length, block_size = len(sequence.tokens), self.pool.block_size
+        lease = self.pool.acquire(
+            sequence.chain,
+            blocks=-(-length // block_size),
+            reusable=sequence.reusable_blocks,
+            # Without room for the others' next block, it would be preempted at once.
+            keep_available=len(self.running),
+        )
+        if lease is None:
+            return None
+        sequence.lease = self.running[sequence] = lease
+        sequence.computed = sequence.planned = lease.shared * block_size
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(sequence.computed, len(sequence.request.prompt))
+        self._running_by_tenant[sequence.request.tenant] += 1
+        return Chunk(sequence, lease, sequence.computed, length, False)
+
+    def _stop_running(self, sequence: Sequence, *, distrust: bool = False) -> None:
+        """The one way in which blocks go back: on finish, abort, preemption and failure."""
+        self.pool.release(self.running.pop(sequence), distrust=distrust)
+        sequence.lease = None
+        sequence.computed = sequence.planned = 0
+        self._running_by_tenant[sequence.request.tenant] -= 1
+
+    def _advance(self, chunk: Chunk, result: ChunkResult) -> Update | None:
+        sequence = chunk.sequence
+        update = Update(sequence.request.id, sequence.cached_tokens or 0)
+        if result.error is not None:
+            update.error = result.error
+            return self._finish(sequence, update, "error")
+
+        sequence.computed = chunk.stop
+        if chunk.stop // self.pool.block_size > chunk.lease.shared:
+            self.pool.publish(chunk.lease, chunk.stop)
+        if sequence.prompt_logprobs is not None and result.prompt_logprobs:
+            # After a preemption, a chunk may repeat positions that were already gathered.
+            end = chunk.start + len(result.prompt_logprobs)
+            sequence.prompt_logprobs[chunk.start : end] = result.prompt_logprobs
+        if chunk.stop < len(sequence.tokens):
+            return None
+
+        update.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
+        if result.token is not None:
+            update.token, update.logprobs = result.token, result.logprobs
+            sequence.chain.append(result.token)
+        if result.token in sequence.stop_tokens:
+            return self._finish(sequence, update, "stop")
+        if len(sequence.tokens) >= sequence.max_length:
+            return self._finish(sequence, update, "length")
+        return update
+
+    def _finish(self, sequence: Sequence, update: Update, reason: FinishReason) -> Update:
+        if sequence.lease is None:
+            self.waiting.remove(sequence)
+        else:
+            self._stop_running(sequence, distrust=reason == "error")
+        del self.sequences[sequence.request.id]
+        update.finish_reason = reason
+        return update
+
+
+def _next_blocks(wishes: list[Chunk]) -> set[tuple[int, int]]:
+    """(position, hash) of the block that each of these sequences will publish next."""
+    return {
+        (lease.shared, lease.chain.hashes[lease.shared])
+        for lease in (wish.lease for wish in wishes)
+        if lease.shared < len(lease.chain.hashes)
+    }
+
+
+def _needs_any(sequence: Sequence, blocks: set[tuple[int, int]]) -> bool:
+    reusable, hashes = sequence.reusable_blocks, sequence.chain.hashes
+    return any(position < reusable and hashes[position] == found for position, found in blocks)
+
+
+def _share_budget(wishes: list[Chunk], budget: int) -> list[Chunk]:
+    """Cut wishes, oldest first in the list, down to `budget` tokens.
+
+    Half is kept for the oldest, so that it finishes. The rest goes to the shortest first, so that
+    a short prompt does not wait for a long one.
+    """
+    if not wishes:
+        return []
+    oldest = wishes[0]
+    reserved = min(oldest.stop - oldest.start, -(-budget // 2))
+    budget -= reserved
+    chunks = []
+    for wish in sorted(wishes, key=lambda wish: wish.stop - wish.start):
+        head_start = reserved if wish is oldest else 0
+        extra = min(wish.stop - wish.start - head_start, budget)
+        budget -= extra
+        if head_start + extra:
+            sequence = wish.sequence
+            sequence.planned = stop = wish.start + head_start + extra
+            samples = stop == wish.stop and stop < sequence.max_length
+            chunks.append(Chunk(sequence, wish.lease, wish.start, stop, samples))
+    return chunks

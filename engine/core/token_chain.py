@@ -1,0 +1,36 @@
+"""A run of tokens and the chained hashes of its blocks. Router and engine both hash here."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable
+
+from xxhash import xxh3_64_intdigest
+
+
+class TokenChain:
+    """`hashes[i]` stands for the salt and every token up to the end of whole block `i`."""
+
+    __slots__ = ("block_size", "hashes", "salt", "tokens")
+
+    def __init__(self, tokens: Iterable[int], block_size: int, salt: str = "") -> None:
+        self.tokens = array("i", tokens)
+        self.block_size = block_size
+        self.salt = salt
+        self.hashes: list[int] = []
+        for _ in range(len(self.tokens) // block_size):
+            self._hash_next_block()
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        if len(self.tokens) % self.block_size == 0:
+            self._hash_next_block()
+
+    def block_bytes(self, index: int) -> bytes:
+        start = index * self.block_size
+        return self.tokens[start : start + self.block_size].tobytes()
+
+    def _hash_next_block(self) -> None:
+        hashes = self.hashes
+        seed = hashes[-1] if hashes else xxh3_64_intdigest(self.salt.encode(errors="surrogatepass"))
+        hashes.append(xxh3_64_intdigest(self.block_bytes(len(hashes)), seed))

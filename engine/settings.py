@@ -1,0 +1,133 @@
+"""Settings, defined once for flags, YAML and Python."""
+
+import difflib
+import types
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self, TypeVar, Union, get_args, get_origin
+
+from warmkv.engine.errors import StartupError
+
+T = TypeVar("T")
+
+MAX_BLOCK_SIZE = 1024
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+def setting(
+    default: T, description: str, *, at_least: float | None = None, at_most: float | None = None
+) -> T:
+    """Declare a field of a `Settings` class."""
+    metadata = {"description": description, "at_least": at_least, "at_most": at_most}
+    return field(default=default, metadata=metadata)
+
+
+def required_type(annotation: Any) -> Any:
+    """The type of a setting when it is given: `int` for `int | None`."""
+    is_optional = get_origin(annotation) in (Union, types.UnionType)
+    return get_args(annotation)[0] if is_optional else annotation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Checks the type and range of every field that a subclass declares with `setting`."""
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        names = [declared.name for declared in fields(cls)]
+        for name in values:
+            if name not in names:
+                close = difflib.get_close_matches(str(name), names, n=1)
+                hint = f"Did you mean {close[0]!r}?" if close else f"Known: {', '.join(names)}."
+                raise StartupError(f"Unknown setting {name!r}. {hint}")
+        return cls(**values)
+
+    def __post_init__(self) -> None:
+        for declared in fields(self):
+            value = getattr(self, declared.name)
+            if value is None and declared.default is None:
+                continue
+            if expected := _unmet_rule(value, required_type(declared.type), declared.metadata):
+                raise StartupError(f"Setting {declared.name!r} must be {expected}, not {value!r}.")
+
+
+def _unmet_rule(value: Any, kind: Any, bounds: Mapping[str, Any]) -> str | None:
+    if get_origin(kind) is Literal:
+        return None if value in get_args(kind) else f"one of {', '.join(get_args(kind))}"
+    if type(value) is not kind and (type(value), kind) != (int, float):
+        return _TYPE_NAMES[kind]
+    if bounds["at_least"] is not None and not value >= bounds["at_least"]:
+        return f"at least {bounds['at_least']}"
+    if bounds["at_most"] is not None and not value <= bounds["at_most"]:
+        return f"at most {bounds['at_most']}"
+    return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(Settings):
+    """What one engine needs, whether it runs offline or in a replica."""
+
+    model: str = setting(
+        "HuggingFaceTB/SmolLM2-360M-Instruct", "A Hugging Face model name, or a folder."
+    )
+    revision: str | None = setting(None, "The model's branch, tag or commit. Default: main.")
+    chat_template: str | None = setting(
+        None, "A Jinja chat template, or the path of one, in place of the model's."
+    )
+    quantization: Literal["int8"] | None = setting(None, "Quantize the weights as they load.")
+    device: Literal["auto", "cpu", "cuda"] = setting(
+        "auto", "Where the model runs. auto takes a GPU when there is one."
+    )
+    threads: int | None = setting(
+        None, "Kernel threads on a CPU. Default: the available cores.", at_least=1, at_most=256
+    )
+    dtype: Literal["auto", "bfloat16", "float16"] = setting(
+        "auto", "Precision of weights and activations on a GPU. auto follows the checkpoint."
+    )
+    attention_backend: Literal["auto", "triton", "flash-attn"] = setting(
+        "auto", "Attention on a GPU. auto takes flash-attn when it is installed."
+    )
+    exact: bool = setting(
+        False, "Make a GPU's answers independent of cache and batch. A CPU's always are."
+    )
+    max_model_len: int | None = setting(
+        None,
+        "Most tokens in a prompt and its answer. Default: the model's limit or the KV pool, "
+        "whichever is smaller.",
+        at_least=2,
+    )
+    kv_cache_tokens: int | None = setting(
+        None, "Size of the KV pool in tokens. Default: from kv_cache_fraction.", at_least=2
+    )
+    kv_cache_fraction: float | None = setting(
+        None,
+        "Size of the KV pool as a share of the memory that the model leaves free. "
+        "Default: 0.25 on a CPU, 0.9 on a GPU.",
+        at_least=0.001,
+        at_most=1,
+    )
+    kv_cache_dtype: Literal["auto", "float16", "float32"] = setting(
+        "auto", "Precision of the KV pool. auto is float16 on a CPU and dtype on a GPU."
+    )
+    block_size: int | None = setting(
+        None,
+        "Tokens in a KV block, a power of two. Default: 16, or 256 with flash-attn.",
+        at_least=1,
+        at_most=MAX_BLOCK_SIZE,
+    )
+    enable_prefix_caching: bool = setting(True, "Keep finished blocks for later requests.")
+    max_num_seqs: int | None = setting(
+        None, "Most requests in one step. Default: 64 on a CPU, 256 on a GPU.", at_least=1
+    )
+    max_num_batched_tokens: int | None = setting(
+        None, "Most tokens in one step. Default: 384 on a CPU, 8192 on a GPU.", at_least=1
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.block_size and self.block_size.bit_count() != 1:
+            raise StartupError(
+                f"Setting 'block_size' must be a power of two, not {self.block_size}."
+            )
+        if self.kv_cache_tokens and self.kv_cache_fraction:
+            raise StartupError("Set 'kv_cache_tokens' or 'kv_cache_fraction', not both.")

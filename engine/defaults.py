@@ -1,0 +1,68 @@
+"""Fills in the settings whose defaults depend on the device and the model. Imports no torch."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import psutil
+
+from warmkv.engine.errors import StartupError
+from warmkv.engine.model.spec import ModelSpec
+from warmkv.engine.settings import EngineSettings
+
+S = TypeVar("S", bound=EngineSettings)
+
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "cpu": {"block_size": 16, "max_num_seqs": 64, "max_num_batched_tokens": 384},
+    "cuda": {"block_size": 16, "max_num_seqs": 256, "max_num_batched_tokens": 8192},
+}
+_KV_CACHE_FRACTION = {"cpu": 0.25, "cuda": 0.9}
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def settle(settings: S, spec: ModelSpec, device: Literal["cpu", "cuda"]) -> S:
+    """Choose, once for a whole fleet, all that its engines and its router must agree on."""
+    if (settings.max_model_len or 0) > spec.context_limit:
+        raise StartupError(
+            f"max_model_len is {settings.max_model_len}, "
+            f"but the model's limit is {spec.context_limit}."
+        )
+    chosen = {name: getattr(settings, name) or value for name, value in _DEFAULTS[device].items()}
+    if settings.kv_cache_tokens is None:
+        chosen["kv_cache_fraction"] = settings.kv_cache_fraction or _KV_CACHE_FRACTION[device]
+    return dataclasses.replace(settings, device=device, **chosen)
+
+
+def context_length(settings: EngineSettings, spec: ModelSpec, pool_tokens: int) -> int:
+    """The `max_model_len` of an engine whose pool holds `pool_tokens`."""
+    if (settings.max_model_len or 2) > pool_tokens:
+        raise StartupError(
+            f"The KV pool holds {pool_tokens} tokens, too few for one request of "
+            f"{settings.max_model_len or 2}. Enlarge the pool or lower max_model_len."
+        )
+    return settings.max_model_len or min(spec.context_limit, pool_tokens)
+
+
+def available_cores() -> int:
+    """Physical cores that this process may use, within a container's quota."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    if quota := _cgroup_numbers("cpu.max"):
+        cores = min(cores, max(1, quota[0] // quota[1]))
+    return cores
+
+
+def available_memory_bytes() -> int:
+    """Host memory that this process could still take, within a container's limit."""
+    available: int = psutil.virtual_memory().available
+    if limit := _cgroup_numbers("memory.max"):
+        available = min(available, limit[0] - psutil.Process().memory_info().rss)
+    return available
+
+
+def _cgroup_numbers(name: str) -> list[int]:
+    """The numbers in a cgroup v2 limit file; none if there is no such limit."""
+    words = (_CGROUP / name).read_text().split() if (_CGROUP / name).exists() else []
+    return [] if "max" in words else [int(word) for word in words]

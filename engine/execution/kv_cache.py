@@ -1,0 +1,49 @@
+"""The pool's memory. Block `i` of the pool is page `i` of every layer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from warmkv.kernels.interface import Pages
+
+
+@dataclass(frozen=True)
+class CacheFormat:
+    """Two engines of one model can exchange blocks when their formats are equal."""
+
+    layers: int
+    block_size: int
+    key_shape: tuple[int, ...]  # of one page
+    value_shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def block_bytes(self) -> int:
+        elements = math.prod(self.key_shape) + math.prod(self.value_shape)
+        return self.layers * elements * self.dtype.itemsize
+
+
+class KVCache:
+    def __init__(self, form: CacheFormat, blocks: int, device: torch.device) -> None:
+        self.format = form
+        self.keys, self.values = (
+            torch.empty(form.layers, blocks, *shape, dtype=form.dtype, device=device)
+            for shape in (form.key_shape, form.value_shape)
+        )
+        self.layers = [
+            Pages(keys, values, form.block_size)
+            for keys, values in zip(self.keys, self.values, strict=True)
+        ]
+
+    def read(self, block_ids: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Copy blocks' keys and values to the host, each `[layers, blocks, ...]`."""
+        pages = list(block_ids)
+        return self.keys[:, pages].cpu(), self.values[:, pages].cpu()
+
+    def write(self, block_ids: Sequence[int], keys: Tensor, values: Tensor) -> None:
+        pages = list(block_ids)
+        self.keys[:, pages] = keys.to(self.keys.device)
+        self.values[:, pages] = values.to(self.values.device)

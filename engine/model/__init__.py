@@ -1,0 +1,1 @@
+"""From a checkpoint to logits: its description, its weights and the forward pass."""

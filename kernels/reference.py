@@ -1,0 +1,124 @@
+"""Every kernel in plain torch: slow, and the standard against which the others are checked."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from warmkv.kernels.interface import Batch, Heads, Norm, Pages, Rotation
+from warmkv.kernels.weights import Quantized, Weight
+
+
+class ReferenceLinear:
+    def __init__(self, weight: Weight, bias: Tensor | None, device: torch.device) -> None:
+        dense = weight.dequantize() if isinstance(weight, Quantized) else weight
+        self.weight = dense.to(device, torch.float32, copy=True)
+        self.bias = None if bias is None else bias.to(device, torch.float32, copy=True)
+
+    def multiply(self, out: Tensor, x: Tensor) -> None:
+        out.copy_(functional.linear(x.float(), self.weight, self.bias))
+
+    def lookup(self, out: Tensor, token_ids: Tensor) -> None:
+        out.copy_(self.weight[token_ids])
+
+
+class ReferenceGatedLinear(ReferenceLinear):
+    def multiply(self, out: Tensor, x: Tensor) -> None:
+        gate, up = functional.linear(x.float(), self.weight, self.bias).chunk(2, dim=1)
+        out.copy_(functional.silu(gate) * up)
+
+
+@dataclass(frozen=True)
+class ReferenceKernels:
+    device: torch.device = field(default=torch.device("cpu"))
+    dtype: torch.dtype = torch.float32
+
+    def linear(self, weight: Weight, bias: Tensor | None = None) -> ReferenceLinear:
+        return ReferenceLinear(weight, bias, self.device)
+
+    def gated_linear(self, gate_up: Weight, bias: Tensor | None = None) -> ReferenceGatedLinear:
+        return ReferenceGatedLinear(gate_up, bias, self.device)
+
+    def page_shapes(self, heads: Heads, page_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return (page_size, heads.kv, heads.size), (page_size, heads.kv, heads.size)
+
+    def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
+        if delta is not None:
+            residual += delta
+        out.copy_(_rms_norm(residual.float(), norm))
+
+    def rotate_and_store(
+        self, qkv: Tensor, heads: Heads, rotation: Rotation, pages: Pages, batch: Batch
+    ) -> None:
+        query, key, value = _split(qkv, heads)
+        angles = rotation.table[batch.positions, None]
+        page = batch.page_table[batch.sequence_ids, batch.positions // pages.page_size]
+        slot = batch.positions % pages.page_size
+        query.copy_(_rotate(query, angles, rotation.query_norm))
+        pages.keys[page, slot] = _rotate(key, angles, rotation.key_norm).to(pages.keys.dtype)
+        pages.values[page, slot] = value.to(pages.values.dtype)
+
+    def attend(
+        self, out: Tensor, qkv: Tensor, heads: Heads, pages: Pages, batch: Batch, window: int | None
+    ) -> None:
+        queries = _split(qkv, heads)[0].float()
+        starts = batch.query_starts.tolist()
+        for table, start, stop in zip(batch.page_table, starts, starts[1:], strict=False):
+            context = torch.arange(int(batch.positions[stop - 1]) + 1, device=self.device)
+            page, slot = table[context // pages.page_size], context % pages.page_size
+            keys, values = (
+                cache[page, slot].float().repeat_interleave(heads.query // heads.kv, dim=1)
+                for cache in (pages.keys, pages.values)
+            )
+            scores = torch.einsum("qhd,khd->hqk", queries[start:stop], keys) * heads.size**-0.5
+            distance = batch.positions[start:stop, None] - context
+            hidden = (distance < 0) | (distance >= (window or len(context)))
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=-1)
+            out[start:stop] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
+
+    def sample(self, tokens: Tensor, logits: Tensor, controls: Tensor) -> None:
+        for row, settings in enumerate(controls.tolist()):
+            tokens[row] = _sample_row(logits[row].double(), *settings)
+
+    def log_sum_exp(self, out: Tensor, logits: Tensor) -> None:
+        torch.logsumexp(logits, dim=1, out=out)
+
+    def run(self, calls: Callable[[], None]) -> None:
+        calls()
+
+    def record(self, calls: Callable[[], None]) -> Callable[[], None]:
+        return calls
+
+
+def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
+    """Views of the queries, keys and values, each `[tokens, heads, size]`."""
+    return qkv.view(len(qkv), -1, heads.size).tensor_split([heads.query, -heads.kv], dim=1)
+
+
+def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.epsilon) * norm.weight
+
+
+def _rotate(x: Tensor, angles: Tensor, norm: Norm | None) -> Tensor:
+    first, second = (_rms_norm(x.float(), norm) if norm else x.float()).chunk(2, dim=-1)
+    cos, sin = angles.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+def _sample_row(
+    logits: Tensor, temperature: float, top_k: float, top_p: float, min_p: float, uniform: float
+) -> int:
+    if not logits.max().isfinite():
+        return len(logits)
+    if temperature == 0:
+        return int(logits.argmax())
+    weights = ((logits - logits.max()) / temperature).exp()
+    ranked = weights.sort(descending=True).values
+    if 0 < top_k < len(ranked):
+        ranked = ranked[ranked >= ranked[int(top_k) - 1]]
+    mass = ranked.cumsum(dim=0)
+    lightest = ranked[torch.searchsorted(mass, top_p * mass[-1])]
+    running = weights.where((weights >= lightest) & (weights >= min_p), 0).cumsum(dim=0)
+    return int(torch.searchsorted(running, uniform * running[-1], right=True))

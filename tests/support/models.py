@@ -1,0 +1,36 @@
+"""The real model that tests use, and tiny random ones."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# No size is a multiple of a kernel's tile.
+TINY = {
+    "vocab_size": 301,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.2,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def save_tiny_model(folder, model_type="llama", dtype=torch.float32, **config):
+    """Write a random checkpoint, without a tokenizer. Returns the same model in float32."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | config))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norms start as ones and biases as zeros, which hides faults
+                parameter += 0.2 * torch.randn_like(parameter)
+            parameter.copy_(parameter.to(dtype))
+    weights = {name: tensor.to(dtype) for name, tensor in model.named_parameters()}
+    model.save_pretrained(folder, state_dict={name: w.detach() for name, w in weights.items()})
+    model.config.dtype = dtype
+    model.config.save_pretrained(folder)
+    return model.eval()

@@ -1,0 +1,31 @@
+"""Turns a `Settings` class into command-line flags, and the parsed flags back into settings."""
+
+import argparse
+from dataclasses import fields
+from typing import Any, Literal, get_args, get_origin
+
+from warmkv.engine.settings import Settings, required_type
+
+
+def add_setting_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None:
+    for declared in fields(settings):
+        kind, description = required_type(declared.type), declared.metadata["description"]
+        options: dict[str, Any] = {"type": kind}
+        if kind is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif get_origin(kind) is Literal:
+            options = {"choices": get_args(kind)}
+        if declared.default is not None:
+            description += f" Default: {declared.default}."
+        parser.add_argument(
+            f"--{declared.name.replace('_', '-')}",
+            default=argparse.SUPPRESS,
+            help=description.replace("%", "%%"),
+            **options,
+        )
+
+
+def given_settings(arguments: argparse.Namespace, settings: type[Settings]) -> dict[str, Any]:
+    """The settings that the user gave, ready for `Settings.parse`."""
+    names = {declared.name for declared in fields(settings)}
+    return {name: value for name, value in vars(arguments).items() if name in names}

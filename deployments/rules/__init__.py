@@ -1,0 +1,1 @@
+"""The fleet's decisions, free of Ray, torch and clocks, so that the simulator runs them too."""

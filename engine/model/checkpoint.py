@@ -1,20 +1,41 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from huggingface_hub.utils.tqdm import tqdm
 
 from warmkv.engine.errors import StartupError
 
-_DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
-_WEIGHT_FILES = ["model*.safetensors"]
+_WEIGHTS = "model.safetensors"
+_SHARD_INDEX = "model.safetensors.index.json"
+_VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+_DESCRIPTION = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "*.jinja",
+    *_VOCABULARIES,
+    _SHARD_INDEX,
+]
+
+
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 @dataclass(frozen=True)
@@ -26,17 +47,54 @@ class Checkpoint:
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "Checkpoint":
-        folder = cls(name, revision).folder()
-        return cls(str(folder.resolve()), None) if Path(name).is_dir() else cls(name, folder.name)
+        path = Path(name).expanduser()
+        if path.is_file():
+            raise StartupError(f"Model {name!r} is a file. Name the folder that has config.json.")
+        if not path.is_dir():
+            return cls(name, cls(name, revision).folder().name)
+        if revision is not None:
+            raise StartupError(f"Model {name!r} is a folder, so it has no revision {revision!r}.")
+        return cls(str(path.resolve()), None)
 
     def folder(self, *, with_weights: bool = False) -> Path:
         """The local copy of the config and tokenizer, downloaded if need be."""
         if Path(self.name).is_dir():
             return Path(self.name)
-        patterns = _DESCRIPTION_FILES + (_WEIGHT_FILES if with_weights else [])
+        if folder := self._whole_copy():
+            return folder
+        folder = self._download(_DESCRIPTION, _NoBar)
+        return self._download(_weight_names(folder), tqdm) if with_weights else folder
+
+    def weight_files(self) -> list[Path]:
+        """The local copies of the weights, downloaded if need be."""
+        folder = self.folder(with_weights=True)
+        names = _weight_names(folder)
+        if missing := [name for name in names if not (folder / name).is_file()]:
+            raise StartupError(
+                f"Model {self.name!r} has no {missing[0]}. Weights are read from safetensors "
+                "files only, not from .bin or .gguf."
+                if names == [_WEIGHTS]
+                else f"Model {self.name!r} lacks the shard {missing[0]!r} of its {_SHARD_INDEX}."
+            )
+        return [folder / name for name in names]
+
+    def _whole_copy(self) -> Path | None:
+        """The hub's cache folder for this revision, if it can serve with no network at all."""
+        with suppress(HFValidationError):
+            config = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+            if isinstance(config, str):
+                folder = Path(config).parent
+                has_vocabulary = any((folder / name).exists() for name in _VOCABULARIES)
+                has_weights = all((folder / name).exists() for name in _weight_names(folder))
+                return folder if has_vocabulary and has_weights else None
+        return None
+
+    def _download(self, patterns: list[str], bar: type[tqdm]) -> Path:
         try:
             return Path(
-                snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)
+                snapshot_download(
+                    self.name, revision=self.revision, allow_patterns=patterns, tqdm_class=bar
+                )
             )
         except GatedRepoError as error:
             raise StartupError(
@@ -50,7 +108,34 @@ class Checkpoint:
                 f"Model {self.name!r} is neither a folder nor a model on huggingface.co. "
                 "Check the name, or set HF_TOKEN if the model is private."
             ) from error
-        except OSError as error:
+        except Exception as error:  # the hub's client lets its transports' own errors through
+            cause = " ".join(str(error.__cause__ or error).split())
             raise StartupError(
-                f"Model {self.name!r} is not a folder and could not be downloaded: {error}"
+                f"Model {self.name!r} is not a folder and could not be downloaded: {cause}"
             ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{path} cannot be read as JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object.")
+    return content
+
+
+def _weight_names(folder: Path) -> list[str]:
+    """The files that transformers would load. Repositories often hold other copies as well."""
+    if (folder / _WEIGHTS).exists() or not (folder / _SHARD_INDEX).exists():
+        return [_WEIGHTS]
+    shards = read_json(folder / _SHARD_INDEX).get("weight_map")
+    if not shards or not isinstance(shards, dict):
+        raise StartupError(f"{folder / _SHARD_INDEX} has no weight_map.")
+    names = sorted({str(name) for name in shards.values()})
+    for name in names:
+        if Path(name).name != name or not name.endswith(".safetensors"):
+            raise StartupError(
+                f"{folder / _SHARD_INDEX} lists {name!r}, which is no safetensors file beside it."
+            )
+    return names

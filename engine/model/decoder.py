@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from warmkv.engine.model.loader import WeightSource
+from warmkv.engine.model.loader import EMBEDDING, HEAD, WeightSource
 from warmkv.engine.model.spec import ModelSpec
 from warmkv.kernels.interface import (
     Batch,
@@ -34,19 +34,27 @@ class Layer:
 
 class Decoder:
     def __init__(
-        self, spec: ModelSpec, weights: WeightSource, kernels: Kernels, max_step_tokens: int
+        self,
+        spec: ModelSpec,
+        weights: WeightSource,
+        kernels: Kernels,
+        max_step_tokens: int,
+        max_positions: int | None = None,
     ) -> None:
+        """`max_positions` saves memory where no sequence can reach the model's own limit."""
         self.spec = spec
         self.kernels = kernels
         self.heads = heads = Heads(spec.query_heads, spec.kv_heads, spec.head_size)
         hidden = spec.hidden_size
 
+        # The largest matrices come first, while there is room for a passing second copy.
         self.embedding = self.head = kernels.linear(
-            weights.matrix({"model.embed_tokens": spec.vocab_size}, hidden)
+            weights.matrix({EMBEDDING: spec.vocab_size}, hidden)
         )
         if not spec.tied_embeddings:
-            self.head = kernels.linear(weights.matrix({"lm_head": spec.vocab_size}, hidden))
-        table = _rotation_table(spec).to(kernels.device)
+            self.head = kernels.linear(weights.matrix({HEAD: spec.vocab_size}, hidden))
+        positions = min(max_positions or spec.context_limit, spec.context_limit)
+        table = _rotation_table(spec, positions).to(kernels.device)
         self.layers = [self._load_layer(weights, index, table) for index in range(spec.layers)]
         self.final_norm = self._load_norm(weights, "model.norm", hidden)
 
@@ -78,21 +86,29 @@ class Decoder:
         hidden, inner = spec.hidden_size, spec.intermediate_size
         queries, keys = spec.query_heads * spec.head_size, spec.kv_heads * spec.head_size
 
-        def matrix(block: str, inputs: int, **outputs: int) -> Weight:
-            named = {f"{name}.{block}.{module}": size for module, size in outputs.items()}
-            return weights.matrix(named, inputs)
+        def stacked(block: str, inputs: int, **outputs: int) -> tuple[Weight, Tensor | None]:
+            modules = {f"{name}.{block}.{module}": size for module, size in outputs.items()}
+            weight = weights.matrix(modules, inputs)
+            if spec.biased.isdisjoint(outputs):
+                return weight, None
+            biases = [weights.vector(f"{module}.bias", size) for module, size in modules.items()]
+            return weight, torch.cat(biases)
 
+        head_norms = [
+            self._load_norm(weights, f"{name}.self_attn.{module}", spec.head_size)
+            for module in (("q_norm", "k_norm") if spec.qk_norm else ())
+        ]
         return Layer(
             attention_norm=self._load_norm(weights, f"{name}.input_layernorm", hidden),
             qkv=kernels.linear(
-                matrix("self_attn", hidden, q_proj=queries, k_proj=keys, v_proj=keys)
+                *stacked("self_attn", hidden, q_proj=queries, k_proj=keys, v_proj=keys)
             ),
-            rotation=Rotation(table),
-            window=None,
-            attention_out=kernels.linear(matrix("self_attn", queries, o_proj=hidden)),
+            rotation=Rotation(table, *head_norms),
+            window=spec.window if index in spec.windowed_layers else None,
+            attention_out=kernels.linear(*stacked("self_attn", queries, o_proj=hidden)),
             mlp_norm=self._load_norm(weights, f"{name}.post_attention_layernorm", hidden),
-            gate_up=kernels.gated_linear(matrix("mlp", hidden, gate_proj=inner, up_proj=inner)),
-            down=kernels.linear(matrix("mlp", inner, down_proj=hidden)),
+            gate_up=kernels.gated_linear(*stacked("mlp", hidden, gate_proj=inner, up_proj=inner)),
+            down=kernels.linear(*stacked("mlp", inner, down_proj=hidden)),
         )
 
     def _load_norm(self, weights: WeightSource, module: str, size: int) -> Norm:
@@ -102,7 +118,13 @@ class Decoder:
         )
 
 
-def _rotation_table(spec: ModelSpec) -> Tensor:
-    exponents = torch.arange(0, spec.head_size, 2).float() / spec.head_size
-    angles = torch.outer(torch.arange(spec.context_limit).float(), 1 / spec.rope_theta**exponents)
-    return torch.cat([angles.cos(), angles.sin()], dim=1)
+def _rotation_table(spec: ModelSpec, positions: int) -> Tensor:
+    """Computed in float32, as in training: more exact angles would be further from the model's."""
+    frequencies = torch.tensor(spec.rope_frequencies)
+    if not spec.rope_frequencies:
+        frequencies = 1 / spec.rope_theta ** (torch.arange(0, spec.head_size, 2) / spec.head_size)
+    table = torch.outer(torch.arange(positions).float(), frequencies.repeat(2))
+    cosines, sines = table.chunk(2, dim=1)
+    cosines.cos_()
+    sines.sin_()
+    return table.mul_(spec.rope_amplitude)

@@ -1,15 +1,26 @@
-"""Reads a checkpoint's tensors one at a time, by their Hugging Face names."""
+"""Hands the decoder a checkpoint's weights one matrix at a time, by their Hugging Face names."""
 
+import logging
+import time
 from typing import Protocol
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
+from tqdm import tqdm
 
 from warmkv.engine.errors import StartupError
+from warmkv.engine.model.formats import PACKED_FORMATS, int8
 from warmkv.engine.model.spec import ModelSpec
+from warmkv.engine.model.tensor_files import TensorFiles
 from warmkv.engine.settings import EngineSettings
-from warmkv.kernels.weights import Weight
+from warmkv.kernels.weights import Quantized, Weight
+
+logger = logging.getLogger(__name__)
+
+LOG_PERIOD_S = 3.0
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+_PROJECTIONS = [f"self_attn.{name}_proj" for name in "qkvo"]
+_PROJECTIONS += [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
 
 
 class WeightSource(Protocol):
@@ -22,24 +33,113 @@ class WeightSource(Protocol):
 
 class CheckpointWeights:
     def __init__(self, spec: ModelSpec, settings: EngineSettings) -> None:
-        self._files = {}
-        for path in sorted(spec.checkpoint.folder(with_weights=True).glob("model*.safetensors")):
-            with safe_open(path, "pt") as file:
-                self._files.update(dict.fromkeys(file.keys(), path))
+        self._spec = spec
+        self._quantizes = settings.quantization == "int8"
+        self._files = TensorFiles(spec.checkpoint.weight_files())
+        self._refuse_unused_tensors()
+        self._progress = _Progress(len(_matrix_modules(spec)))
 
     def vector(self, name: str, size: int) -> Tensor:
-        return self._read(name, (size,))
+        return self._files.read(name, (size,))
 
     def matrix(self, outputs: dict[str, int], inputs: int) -> Weight:
-        parts = [self._read(f"{name}.weight", (size, inputs)) for name, size in outputs.items()]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        parts = [part for name, size in outputs.items() for part in self._read(name, size, inputs)]
+        if len({(type(part), getattr(part, "bits", None)) for part in parts}) > 1:
+            raise StartupError(
+                f"{', '.join(outputs)} are multiplied as one, so all or none must be quantized."
+            )
+        self._progress.advance(len(outputs))
+        return _stack(parts)
 
-    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self._files:
-            raise StartupError(f"The checkpoint has no safetensors weight {name!r}.")
-        # Opened anew each time: the pages of a mapping that stayed open would stay resident.
-        with safe_open(self._files[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise StartupError(f"Weight {name!r} has shape {tuple(tensor.shape)}, not {shape}.")
-        return tensor
+    def _read(self, module: str, outputs: int, inputs: int) -> list[Weight]:
+        """A module's matrix, as runs of rows."""
+        if module == EMBEDDING and self._spec.tied_embeddings:
+            module = self._tied_module()
+        name, shape = f"{module}.weight", (outputs, inputs)
+        if (packing := self._spec.packing) and name not in self._files.paths:
+            return [PACKED_FORMATS[packing.method].unpack(self._files, module, shape, packing)]
+        if self._quantizes:
+            return [int8.quantize(rows) for rows in self._files.slices(name, shape)]
+        return [self._files.read(name, shape)]
+
+    def _tied_module(self) -> str:
+        """Exporters store tied embeddings under either name, or under both."""
+        stored = [module for module in (EMBEDDING, HEAD) if f"{module}.weight" in self._files.paths]
+        if len(stored) == 2:
+            shape = self._spec.vocab_size, self._spec.hidden_size
+            copies = (self._files.slices(f"{module}.weight", shape) for module in stored)
+            if not all(map(torch.equal, *copies)):
+                raise StartupError(
+                    "The model's config sets tie_word_embeddings, but lm_head.weight differs "
+                    "from the embeddings. Set it to false if the head was trained apart."
+                )
+        return stored[0] if stored else EMBEDDING
+
+    def _refuse_unused_tensors(self) -> None:
+        """A tensor that nothing reads stands for a computation that we would leave out."""
+        spec = self._spec
+        kinds = ["weight", *(PACKED_FORMATS[spec.packing.method].TENSORS if spec.packing else ())]
+        known = {f"{module}.{kind}" for module in _matrix_modules(spec) for kind in kinds}
+        known |= {f"{HEAD}.weight", *_vectors(spec)}
+        # Old exports hold the rotary frequencies, which follow from the config.
+        unused = [name for name in self._files.paths.keys() - known if "rotary_emb." not in name]
+        if unused:
+            raise StartupError(
+                f"The checkpoint has the tensor {min(unused)!r}, which its config does not "
+                f"explain ({len(unused)} such in all)."
+            )
+
+
+class _Progress:
+    """A bar on a terminal; elsewhere, such as in a replica, an occasional log line."""
+
+    def __init__(self, matrices: int) -> None:
+        self._total, self._done = matrices, 0
+        self._logged_at = time.monotonic()
+        self._bar = tqdm(
+            desc="Loading weights", total=matrices, unit=" matrices", leave=False, disable=None
+        )
+
+    def advance(self, matrices: int) -> None:
+        self._done += matrices
+        self._bar.update(matrices)
+        if self._bar.disable and time.monotonic() - self._logged_at >= LOG_PERIOD_S:
+            logger.info("Loading weights: %d of %d matrices.", self._done, self._total)
+            self._logged_at = time.monotonic()
+        if self._done == self._total:
+            self._bar.close()
+
+
+def _in_every_layer(spec: ModelSpec, names: list[str]) -> list[str]:
+    return [f"model.layers.{index}.{name}" for index in range(spec.layers) for name in names]
+
+
+def _matrix_modules(spec: ModelSpec) -> list[str]:
+    return [
+        EMBEDDING,
+        *([] if spec.tied_embeddings else [HEAD]),
+        *_in_every_layer(spec, _PROJECTIONS),
+    ]
+
+
+def _vectors(spec: ModelSpec) -> list[str]:
+    names = ["input_layernorm.weight", "post_attention_layernorm.weight"]
+    names += [f"{name}.bias" for name in _PROJECTIONS if name.split(".")[1] in spec.biased]
+    if spec.qk_norm:
+        names += ["self_attn.q_norm.weight", "self_attn.k_norm.weight"]
+    return ["model.norm.weight", *_in_every_layer(spec, names)]
+
+
+def _stack(parts: list[Weight]) -> Weight:
+    if len(parts) == 1:
+        return parts[0]
+    if dense := [part for part in parts if isinstance(part, Tensor)]:
+        return torch.cat(dense)
+    quantized = [part for part in parts if isinstance(part, Quantized)]
+    return Quantized(
+        codes=torch.cat([part.codes for part in quantized]),
+        scales=torch.cat([part.scales for part in quantized]),
+        zeros=torch.cat([part.zeros for part in quantized]),
+        bits=quantized[0].bits,
+        group_size=quantized[0].group_size,
+    )

@@ -5,6 +5,16 @@ from dataclasses import dataclass
 from warmkv.engine.model.checkpoint import Checkpoint
 
 
+@dataclass(frozen=True)
+class Packing:
+    """How a quantized checkpoint stores its matrices. Some of them may still be dense."""
+
+    method: str  # a key of `formats.PACKED_FORMATS`
+    bits: int
+    group_size: int | None  # None: a whole row
+    has_zeros: bool  # without zero points, the middle code means 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     checkpoint: Checkpoint
@@ -21,3 +31,10 @@ class ModelSpec:
     norm_epsilon: float
     rope_theta: float
     tied_embeddings: bool
+    rope_frequencies: tuple[float, ...] = ()  # radians a position, where a scaling alters theta's
+    rope_amplitude: float = 1.0  # of the cosines and sines; YaRN raises it
+    biased: frozenset[str] = frozenset()  # the projections with a bias, such as "q_proj"
+    qk_norm: bool = False
+    window: int | None = None  # how many keys a query sees in `windowed_layers`
+    windowed_layers: frozenset[int] = frozenset()
+    packing: Packing | None = None

@@ -34,9 +34,17 @@ def audit(engine: Engine, window: range | None = None) -> None:
 
 
 def audit_progress(engine: Engine, step: Step) -> None:
-    """Check that a step with requests to serve did something. Only a transfer may hold it up."""
-    if engine.scheduler.sequences and not (step.plan or step.updates or engine.transfers):
-        raise AuditError(f"{len(engine.scheduler.sequences)} requests wait, but none is scheduled")
+    """Check that a step with requests to serve did something.
+
+    The one excuse is a request that needs blocks which a transfer holds.
+    """
+    scheduler, pool = engine.scheduler, engine.scheduler.pool
+    if step.plan or step.updates or not scheduler.sequences:
+        return
+    room = pool.available * pool.block_size
+    lacks_room = any(len(sequence.tokens) > room for sequence in scheduler.waiting)
+    if scheduler.running or not (engine.transfers and lacks_room):
+        raise AuditError(f"{len(scheduler.sequences)} requests wait, but none is scheduled")
 
 
 def _check_sequences(scheduler: Scheduler) -> None:
@@ -100,15 +108,14 @@ def _check_lease(pool: BlockPool, lease: Lease, window: range) -> None:
 
 
 def _check_tree(pool: BlockPool) -> None:
-    children: dict[Block | str, int] = {}
+    children = [0] * len(pool.blocks)
     for block in pool.index.values():
-        if block.contents:
-            children[block.contents.parent] = children.get(block.contents.parent, 0) + 1
-    for block in pool.blocks:
-        if block.children != children.get(block, 0):
-            raise AuditError(f"block {block.id} miscounts its children")
+        if block.contents and isinstance(parent := block.contents.parent, Block):
+            children[parent.id] += 1
+    if children != [block.children for block in pool.blocks]:
+        raise AuditError("a block miscounts its children")
     for block in pool.cached:
-        if children.get(block):
+        if children[block.id]:
             raise AuditError(f"block {block.id} would be evicted before its children")
-        if block.contents:
-            children[block.contents.parent] -= 1
+        if block.contents and isinstance(parent := block.contents.parent, Block):
+            children[parent.id] -= 1

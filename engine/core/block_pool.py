@@ -87,15 +87,16 @@ class BlockPool:
 
         All or nothing: when that would leave under `keep_available` blocks, nothing changes.
         """
-        matched = self.match(chain, min(reusable, blocks))
-        missing = blocks - len(matched)
-        revived = sum(block.holders == 0 for block in matched)
-        if missing + revived + keep_available > self.available:
+        reusable = min(reusable, blocks)
+        # Only blocks that others hold already can be had without making fewer available.
+        shortfall = blocks + keep_available - self.available
+        if shortfall > reusable or (shortfall > 0 and not self._is_held(chain, shortfall)):
             return None
+        matched = self.match(chain, reusable)
         for block in matched:
             self._hold(block)
         lease = Lease(chain, array("i", [block.id for block in matched]), shared=len(matched))
-        lease.block_ids.extend(self._take().id for _ in range(missing))
+        lease.block_ids.extend(self._take().id for _ in range(blocks - len(matched)))
         return lease
 
     def grow(self, lease: Lease) -> bool:
@@ -124,6 +125,13 @@ class BlockPool:
                 return  # a hash collision: this block and those after it stay private
             lease.shared += 1
 
+    def next_to_publish(self, lease: Lease) -> tuple[int, int] | None:
+        """(position, hash) of a new block whose tokens `lease` knows, but has yet to publish."""
+        position, hashes = lease.shared, lease.chain.hashes
+        if position < len(hashes) and self.caching and hashes[position] not in self.index:
+            return position, hashes[position]
+        return None
+
     def release(self, lease: Lease, *, distrust: bool = False) -> None:
         """End a lease. With `distrust`, also forget those of its blocks that nobody builds on."""
         while lease.block_ids:
@@ -132,6 +140,11 @@ class BlockPool:
                 self._unindex(block)
             self._drop(block)
         lease.shared = 0
+
+    def _is_held(self, chain: TokenChain, blocks: int) -> bool:
+        """Whether `chain`'s first `blocks` are in use. A refusal, asked for each step, is O(1)."""
+        last = self.index.get(chain.hashes[blocks - 1])
+        return last is not None and last.holders > 0 and len(self.match(chain, blocks)) == blocks
 
     def _take(self) -> Block:
         if self.free:

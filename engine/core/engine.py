@@ -15,6 +15,10 @@ logger = logging.getLogger(__name__)
 PendingResults = Callable[[], list[ChunkResult]]
 
 
+class DeviceLostError(RuntimeError):
+    """No later step can succeed. Any other error from a runner fails only its step's requests."""
+
+
 class StepRunner(Protocol):
     @property
     def overlaps(self) -> bool:
@@ -26,7 +30,8 @@ class StepRunner(Protocol):
 
 class Launched(NamedTuple):
     plan: list[Chunk]
-    wait: PendingResults
+    wait: PendingResults  # raises nothing but DeviceLostError
+    started: bool = True
 
 
 class Step(NamedTuple):
@@ -53,7 +58,7 @@ class Engine:
         earlier, self.in_flight = self.in_flight, None
         launched = self._launch(plan) if plan else None
         updates = self._collect(earlier) if earlier else []
-        if launched and self._can_plan_past(plan):
+        if launched and self._can_plan_past(launched):
             self.in_flight = launched
         elif launched:
             updates += self._collect(launched)
@@ -70,6 +75,10 @@ class Engine:
 
     def begin_import(self, chain: TokenChain) -> Lease | None:
         """Lease the whole blocks of `chain`, room allowing. The caller writes the unshared ones."""
+        if launched := self.in_flight:
+            # A running step may still use blocks that have been released since it was planned.
+            results = launched.wait()
+            self.in_flight = launched._replace(wait=lambda: results)
         blocks, running = len(chain.hashes), len(self.scheduler.running)
         lease = self.scheduler.pool.acquire(
             chain, blocks=blocks, reusable=blocks, keep_available=running
@@ -79,31 +88,44 @@ class Engine:
         return lease
 
     def end_transfer(self, lease: Lease, *, written: bool = False) -> None:
-        """Release a transfer's blocks, and cache those of an import that was `written`."""
+        """Release a transfer's blocks, and cache those of an import that was `written`.
+
+        The copy must be over: from here on the blocks may be another request's.
+        """
         pool = self.scheduler.pool
         self.transfers.remove(lease)
         if written:
             pool.publish(lease, len(lease.block_ids) * pool.block_size)
         pool.release(lease)
 
-    def _can_plan_past(self, plan: list[Chunk]) -> bool:
-        return self.runner.overlaps and not any(chunk.sequence.reads_history for chunk in plan)
+    def _can_plan_past(self, launched: Launched) -> bool:
+        return (
+            self.runner.overlaps
+            and launched.started  # or the next step would wait for tokens that nobody samples
+            and not any(chunk.sequence.reads_history for chunk in launched.plan)
+        )
 
     def _launch(self, plan: list[Chunk]) -> Launched:
         try:
-            return Launched(plan, self.runner.launch(plan))
+            pending = self.runner.launch(plan)
         except Exception as error:
             failures = _fail(plan, error)
-            return Launched(plan, lambda: failures)
+            return Launched(plan, lambda: failures, started=False)
+
+        def wait() -> list[ChunkResult]:
+            try:
+                return pending()
+            except Exception as error:
+                return _fail(plan, error)
+
+        return Launched(plan, wait)
 
     def _collect(self, launched: Launched) -> list[Update]:
-        try:
-            results = launched.wait()
-        except Exception as error:
-            results = _fail(launched.plan, error)
-        return self.scheduler.commit(launched.plan, results)
+        return self.scheduler.commit(launched.plan, launched.wait())
 
 
 def _fail(plan: list[Chunk], error: Exception) -> list[ChunkResult]:
+    if isinstance(error, DeviceLostError):
+        raise error
     logger.error("A step failed, and with it %d requests.", len(plan), exc_info=error)
     return [ChunkResult(error=f"The model step failed: {type(error).__name__}.") for _ in plan]

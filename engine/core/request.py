@@ -70,6 +70,7 @@ class TokenLimits:
             )
         for name, tokens in (
             ("prompt", prompt),
+            ("output", request.output),
             ("stop_token_ids", params.stop_token_ids),
             ("logit_bias", params.logit_bias),
         ):

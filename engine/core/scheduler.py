@@ -6,6 +6,8 @@ their known ones, within one budget. Three rules keep the queue moving:
 - Admission leases every block that the known tokens need, or nothing.
 - A sequence that needs another block takes it from the youngest, so the oldest always advances.
 - No sequence may outgrow the pool, so the oldest also finishes.
+
+Admission and preemption come before a sequence's place in the plan, so no plan is ever undone.
 """
 
 from collections import Counter
@@ -54,8 +56,9 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         """Plan the next step. An empty plan is an ordinary result."""
+        if len(self.sequences) > len(self.running):
+            self._admit()
         plan, prefilling = self._plan_decodes()
-        prefilling += self._admit(prefilling)
         return plan + _share_budget(prefilling, self.max_step_tokens - len(plan))
 
     def commit(self, plan: list[Chunk], results: list[ChunkResult]) -> list[Update]:
@@ -66,6 +69,33 @@ class Scheduler:
             if chunk.lease is chunk.sequence.lease and (update := self._advance(chunk, result)):
                 updates.append(update)
         return updates
+
+    def _admit(self) -> None:
+        """Start waiting sequences in turn, until one does not fit."""
+        admitted, refused = [], None
+        underway = set(filter(None, map(self.pool.next_to_publish, self.running.values())))
+        for sequence in islice(self.waiting.in_turn(self._running_by_tenant), self.max_sequences):
+            if underway and _needs_any(sequence, underway):
+                continue  # soon a cache hit: a burst on one prefix computes it once
+            if not (lease := self._start_running(sequence)):
+                refused = sequence
+                break  # nobody overtakes it, or a long prompt could wait for ever
+            admitted.append(sequence)
+            if block := self.pool.next_to_publish(lease):
+                underway.add(block)
+        if refused and self._even_out(refused.request.tenant) and self._start_running(refused):
+            admitted.append(refused)
+        for sequence in admitted:
+            self.waiting.remove(sequence, had_turn=True)
+
+    def _even_out(self, tenant: str) -> bool:
+        """Preempt the busiest tenant's youngest, if it will still run more than `tenant` does."""
+        counts = self._running_by_tenant
+        busiest = max(counts, key=counts.__getitem__, default=tenant)
+        if counts[busiest] < counts[tenant] + 2:
+            return False
+        self._preempt(next(s for s in reversed(self.running) if s.request.tenant == busiest))
+        return True
 
     def _plan_decodes(self) -> tuple[list[Chunk], list[Chunk]]:
         """Chunks for the sequences that lack one token, and wishes of those that lack more."""
@@ -82,8 +112,11 @@ class Scheduler:
                 continue
             if lacking == 0 and start + 1 >= sequence.max_length:
                 continue  # the running step samples its last token
-            if start == len(lease.block_ids) * block_size and not self._make_room(lease):
-                break
+            if start == len(lease.block_ids) * block_size:
+                # Nobody is preempted for a token that is still being sampled: it may be the last.
+                has_room = self._make_room(lease) if lacking else self.pool.grow(lease)
+                if not has_room:
+                    continue
             sequence.planned = stop = start + 1
             decodes.append(Chunk(sequence, lease, start, stop, stop < sequence.max_length))
         return decodes, prefills
@@ -92,37 +125,23 @@ class Scheduler:
         """Grow `lease`, preempting from the youngest on. Those are not in the plan yet."""
         while not self.pool.grow(lease):
             victim, victims_lease = next(reversed(self.running.items()))
-            self._stop_running(victim)
-            self.waiting.add(victim, first=True)
-            self.preemptions += 1
+            self._preempt(victim)
             if victims_lease is lease:
                 return False
         return True
 
-    def _admit(self, prefilling: list[Chunk]) -> list[Chunk]:
-        """Start waiting sequences in turn, until one does not fit. Returns their wishes."""
-        admitted: list[Chunk] = []
-        underway = _next_blocks(prefilling) if self.pool.caching else set()
-        for sequence in islice(self.waiting.in_turn(self._running_by_tenant), self.max_sequences):
-            if len(self.running) == self.max_sequences:
-                break
-            if _needs_any(sequence, underway):
-                continue  # soon a cache hit: a burst on one prefix computes it once
-            wish = self._start_running(sequence)
-            if wish is None:
-                break  # nobody overtakes it, or a long prompt could wait for ever
-            admitted.append(wish)
-            if self.pool.caching:
-                underway |= _next_blocks([wish])
-        for wish in admitted:
-            self.waiting.remove(wish.sequence)
-        return admitted
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop_running(sequence)
+        self.waiting.add(sequence, first=True)
+        self.preemptions += 1
 
-    def _start_running(self, sequence: Sequence) -> Chunk | None:
-        length, block_size = len(sequence.tokens), self.pool.block_size
+    def _start_running(self, sequence: Sequence) -> Lease | None:
+        if len(self.running) == self.max_sequences:
+            return None
+        block_size = self.pool.block_size
         lease = self.pool.acquire(
             sequence.chain,
-            blocks=-(-length // block_size),
+            blocks=-(-len(sequence.tokens) // block_size),
             reusable=sequence.reusable_blocks,
             # Without room for the others' next block, it would be preempted at once.
             keep_available=len(self.running),
@@ -134,39 +153,43 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, len(sequence.request.prompt))
         self._running_by_tenant[sequence.request.tenant] += 1
-        return Chunk(sequence, lease, sequence.computed, length, False)
+        return lease
 
     def _stop_running(self, sequence: Sequence, *, distrust: bool = False) -> None:
         """The one way in which blocks go back: on finish, abort, preemption and failure."""
         self.pool.release(self.running.pop(sequence), distrust=distrust)
         sequence.lease = None
         sequence.computed = sequence.planned = 0
-        self._running_by_tenant[sequence.request.tenant] -= 1
+        counts, tenant = self._running_by_tenant, sequence.request.tenant
+        counts[tenant] -= 1
+        if not counts[tenant]:
+            del counts[tenant]
 
     def _advance(self, chunk: Chunk, result: ChunkResult) -> Update | None:
-        sequence = chunk.sequence
+        sequence, token = chunk.sequence, result.token
         update = Update(sequence.request.id, sequence.cached_tokens or 0)
         if result.error is not None:
             update.error = result.error
             return self._finish(sequence, update, "error")
 
-        sequence.computed = chunk.stop
-        if chunk.stop // self.pool.block_size > chunk.lease.shared:
-            self.pool.publish(chunk.lease, chunk.stop)
-        if sequence.prompt_logprobs is not None and result.prompt_logprobs:
+        sequence.computed = computed = chunk.stop
+        if computed // self.pool.block_size > chunk.lease.shared:
+            self.pool.publish(chunk.lease, computed)
+        if result.prompt_logprobs and sequence.prompt_logprobs is not None:
             # After a preemption, a chunk may repeat positions that were already gathered.
             end = chunk.start + len(result.prompt_logprobs)
             sequence.prompt_logprobs[chunk.start : end] = result.prompt_logprobs
-        if chunk.stop < len(sequence.tokens):
+        if computed < len(sequence.tokens):
             return None
 
         update.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
-        if result.token is not None:
-            update.token, update.logprobs = result.token, result.logprobs
-            sequence.chain.append(result.token)
-        if result.token in sequence.stop_tokens:
+        if token is None:
+            return self._finish(sequence, update, "length")  # it had no room for an answer
+        update.token, update.logprobs = token, result.logprobs
+        sequence.chain.append(token)
+        if token in sequence.stop_tokens:
             return self._finish(sequence, update, "stop")
-        if len(sequence.tokens) >= sequence.max_length:
+        if computed + 1 == sequence.max_length:
             return self._finish(sequence, update, "length")
         return update
 
@@ -178,15 +201,6 @@ class Scheduler:
         del self.sequences[sequence.request.id]
         update.finish_reason = reason
         return update
-
-
-def _next_blocks(wishes: list[Chunk]) -> set[tuple[int, int]]:
-    """(position, hash) of the block that each of these sequences will publish next."""
-    return {
-        (lease.shared, lease.chain.hashes[lease.shared])
-        for lease in (wish.lease for wish in wishes)
-        if lease.shared < len(lease.chain.hashes)
-    }
 
 
 def _needs_any(sequence: Sequence, blocks: set[tuple[int, int]]) -> bool:

@@ -25,12 +25,14 @@ class WaitingQueue:
         line[sequence] = None
         line.move_to_end(sequence, last=not first)
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence, *, had_turn: bool = False) -> None:
         tenant = sequence.request.tenant
-        line = self._lines.pop(tenant)
+        line = self._lines[tenant]
         del line[sequence]
-        if line:
-            self._lines[tenant] = line
+        if not line:
+            del self._lines[tenant]
+        elif had_turn:
+            self._lines[tenant] = self._lines.pop(tenant)
 
     def in_turn(self, running: Counter[str]) -> Iterator[Sequence]:
         """Offer each sequence once. `running` counts by tenant, and may rise between offers."""

@@ -47,3 +47,13 @@ def run_requests(engine, requests):
         for update in step.updates:
             updates[update.request_id].append(update)
     return list(updates.values())
+
+
+def assert_clean(engine):
+    """No block is in use, free and cached ones make up the pool, and no request state remains."""
+    scheduler, pool = engine.scheduler, engine.scheduler.pool
+    audit(engine)
+    assert not (engine.has_work or engine.transfers or scheduler.running or len(scheduler.waiting))
+    assert not scheduler._running_by_tenant
+    assert not any(block.holders for block in pool.blocks)
+    assert len(pool.free) + len(pool.cached) == len(pool.blocks)

@@ -1,0 +1,121 @@
+"""The seeded simulation passes on the real engine, and fails on each fault planted in it."""
+
+import re
+
+import pytest
+
+from tests.support import engine_simulation
+from tests.support.engine_simulation import SimulationError, simulate
+from warmkv.engine.core.block_pool import BlockPool
+from warmkv.engine.core.engine import Engine
+from warmkv.engine.core.scheduler import Scheduler
+
+STEPS = 60_000
+
+
+def test_random_traffic_never_leaks_stalls_or_changes_an_answer():
+    seen = simulate(first_seed=0, steps=STEPS)
+    paths = [
+        "cache hits",
+        "evictions",
+        "preemptions",
+        "steps planned ahead",
+        "exports",
+        "imports",
+        "resumed requests",
+        "scored prompts",
+        "seeds with colliding hashes",
+        *(f"finishes: {reason}" for reason in ("stop", "length", "abort", "error")),
+    ]
+    assert [path for path in paths if seen[path] < 10] == []
+
+
+def a_miss_takes_no_reference(patch):
+    take = BlockPool._take
+
+    def take_without_reference(pool):
+        block = take(pool)
+        block.holders = 0
+        return block
+
+    patch.setattr(BlockPool, "_take", take_without_reference)
+
+
+def a_full_pool_does_not_evict(patch):
+    patch.setattr(BlockPool, "available", property(lambda pool: len(pool.free)))
+
+
+def a_refused_admission_keeps_its_pins(patch):
+    acquire = BlockPool.acquire
+
+    def acquire_or_keep_pins(pool, chain, **wish):
+        lease = acquire(pool, chain, **wish)
+        if lease is None:
+            for block in pool.match(chain, wish["reusable"]):
+                pool._hold(block)
+        return lease
+
+    patch.setattr(BlockPool, "acquire", acquire_or_keep_pins)
+
+
+def blocks_are_published_before_they_are_written(patch):
+    start_running = Scheduler._start_running
+
+    def start_and_publish(scheduler, sequence):
+        if lease := start_running(scheduler, sequence):
+            scheduler.pool.publish(lease, len(sequence.tokens))
+        return lease
+
+    patch.setattr(Scheduler, "_start_running", start_and_publish)
+
+
+def a_hash_alone_makes_a_hit(patch):
+    def match_unproven(pool, chain, max_blocks):
+        found = [pool.index.get(block_hash) for block_hash in chain.hashes[:max_blocks]]
+        return found[: [*found, None].index(None)]
+
+    patch.setattr(BlockPool, "match", match_unproven)
+
+
+def an_import_does_not_wait_for_the_running_step(patch):
+    begin_import = Engine.begin_import
+
+    def begin_at_once(engine, chain):
+        in_flight, engine.in_flight = engine.in_flight, None
+        lease = begin_import(engine, chain)
+        engine.in_flight = in_flight
+        return lease
+
+    patch.setattr(Engine, "begin_import", begin_at_once)
+
+
+FAULTS = [
+    a_miss_takes_no_reference,
+    a_full_pool_does_not_evict,
+    a_refused_admission_keeps_its_pins,
+    blocks_are_published_before_they_are_written,
+    a_hash_alone_makes_a_hit,
+    an_import_does_not_wait_for_the_running_step,
+]
+
+
+@pytest.mark.parametrize("plant", FAULTS)
+def test_a_planted_fault_is_caught_and_its_seed_replays_it(plant):
+    with pytest.MonkeyPatch.context() as patch:
+        plant(patch)
+        with pytest.raises(SimulationError) as found:
+            simulate(first_seed=0, steps=STEPS)
+        seed = int(re.search(r"--first-seed (\d+)", str(found.value))[1])
+        with pytest.raises(SimulationError) as replayed:
+            simulate(first_seed=seed, steps=1)
+    assert str(replayed.value) == str(found.value)
+    assert simulate(first_seed=seed, steps=1)["seeds"] == 1
+
+
+@pytest.mark.parametrize("plant", FAULTS)
+def test_a_planted_fault_shows_in_answers_or_stalls_even_without_the_audit(plant, monkeypatch):
+    monkeypatch.setattr(engine_simulation, "audit", lambda engine: None)
+    monkeypatch.setattr(engine_simulation, "assert_clean", lambda engine: None)
+    plant(monkeypatch)
+    with pytest.raises(SimulationError):
+        simulate(first_seed=0, steps=STEPS)

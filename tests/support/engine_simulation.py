@@ -1,0 +1,285 @@
+"""Drives the real engine, scheduler and pool with random traffic, and checks every step.
+
+    python -m tests.support.engine_simulation --steps 10000000
+
+One seed gives one engine of a random shape, a few hundred steps of traffic, and a drain.
+"""
+
+import argparse
+import logging
+import random
+import time
+from array import array
+from collections import Counter, deque
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from itertools import count
+from unittest import mock
+
+from xxhash import xxh3_64_intdigest
+
+from tests.support.engines import assert_clean
+from tests.support.stand_in import (
+    GARBAGE,
+    expected_answer,
+    expected_prompt_logprobs,
+    stand_in_engine,
+    true_kv,
+)
+from warmkv.engine.core import engine as engine_module
+from warmkv.engine.core import token_chain
+from warmkv.engine.core.audit import audit, audit_progress
+from warmkv.engine.core.request import Request
+from warmkv.engine.core.sampling_params import SamplingParams
+from warmkv.engine.core.token_chain import TokenChain
+
+COMMAND = "python -m tests.support.engine_simulation"
+TRAFFIC_TICKS = 400
+MOST_REQUESTS = 12  # in the engine at once
+MOST_TRANSFER_TICKS = 8
+VOCABULARY = range(4)  # so small that unrelated requests generate equal blocks
+
+
+class SimulationError(Exception):
+    pass
+
+
+def weak_hashes(bits):
+    """Make block hashes collide. With no bits they are all equal."""
+
+    def weak(data, seed=0):
+        return xxh3_64_intdigest(data, seed) % 2**bits
+
+    return mock.patch.object(token_chain, "xxh3_64_intdigest", weak)
+
+
+@cache
+def _params(max_tokens, ignore_eos, scores_prompt, penalized):
+    return SamplingParams(
+        max_tokens=max_tokens,
+        ignore_eos=ignore_eos,
+        prompt_logprobs=0 if scores_prompt else None,
+        presence_penalty=float(penalized),
+    )
+
+
+class Episode:
+    def __init__(self, rng, seen):
+        self.rng = rng
+        self.seen = seen  # counts what has happened, to show that each path was taken
+        blocks = rng.randint(2, rng.choice([6, 9, 16]))
+        block_size = rng.choice([1, 2, 2, 3, 4, 4, 16])
+        self.engine = stand_in_engine(
+            blocks,
+            block_size,
+            max_sequences=rng.randint(1, 8),
+            max_step_tokens=rng.randint(1, rng.choice([3, 8]) * block_size),
+            max_model_len=rng.choice([None, rng.randint(2, blocks * block_size)]),
+            vocab_size=len(VOCABULARY),
+            end_tokens=frozenset([0]),
+            caching=rng.random() < 0.9,
+            overlaps=rng.random() < 0.5,
+        )
+        self.scheduler, self.runner = self.engine.scheduler, self.engine.runner
+        longest = self.scheduler.limits.max_model_len - 1
+        self.longest_prompt = max(1, longest // rng.randint(1, 3))
+        self.tenants = "abc"[: rng.randint(1, 3)]
+        self.salts = rng.choice([[""], ["", "salt"]])
+        self.events = rng.choices(
+            [None, self.arrive, self.burst, self.abort, self.spoil, self.export, self.import_],
+            [1, rng.choice([0.1, 0.2, 0.5]), *rng.choices([0, 0.01, 0.05], k=5)],
+            k=TRAFFIC_TICKS,
+        )
+        self.histories = deque([[1]], maxlen=4)  # recent prompts with their answers
+        self.open = {}  # by id: (request, rest of its answer, finish reason, prompt's scores)
+        self.transfers = []  # (the tick at which it ends, lease, whether its KV is whole)
+        self.tick = 0
+        self.ids = count()
+
+    def run(self):
+        for event in self.events:
+            if event:
+                event()
+            self.step()
+        # The oldest request gains a token in at least every other step.
+        deadline = self.tick + MOST_TRANSFER_TICKS + 2
+        deadline += 2 * len(self.open) * self.scheduler.limits.max_model_len
+        while self.engine.has_work or self.transfers:
+            assert self.tick < deadline, "the queue does not drain"
+            self.step()
+        assert not self.open, "a request has vanished without a last update"
+        assert_clean(self.engine)
+        self.seen["preemptions"] += self.scheduler.preemptions
+        self.seen["evictions"] += self.scheduler.pool.evictions
+
+    def step(self):
+        self.tick += 1
+        if self.transfers:
+            self.end_transfers()
+        engine, scheduler = self.engine, self.scheduler
+        if not engine.has_work:
+            return
+        oldest, earlier = next(iter(scheduler.running), None), engine.in_flight
+        step = engine.step()
+        audit(engine)
+        audit_progress(engine, step)
+        assert sum([chunk.stop - chunk.start for chunk in step.plan]) <= scheduler.max_step_tokens
+        if oldest and not engine.transfers:
+            chunks = step.plan + earlier.plan if earlier else step.plan
+            assert oldest in [chunk.sequence for chunk in chunks], "the oldest stands still"
+        for update in step.updates:
+            self.check(update)
+        self.seen["steps"] += 1
+        if earlier and step.plan:
+            self.seen["steps planned ahead"] += 1
+
+    def check(self, update):
+        request, answer, reason, prompt_logprobs = self.open[update.request_id]
+        if update.finish_reason == "error":
+            assert request.id in self.runner.doomed, "another request's failure has spread"
+        elif update.finish_reason != "abort":
+            assert update.prompt_logprobs == (prompt_logprobs.pop() if prompt_logprobs else None)
+            expected = answer.popleft() if answer else (None, None)
+            assert (update.token, update.logprobs) == expected, "the answer has changed"
+            assert update.finish_reason == (None if answer else reason)
+        if update.finish_reason:
+            del self.open[request.id]
+            self.seen[f"finishes: {update.finish_reason}"] += 1
+            if update.cached_tokens:
+                assert self.scheduler.pool.caching
+                assert update.cached_tokens <= len(request.prompt)
+                self.seen["cache hits"] += 1
+
+    def draw_tokens(self):
+        """Some or all of an earlier conversation, and often something new."""
+        rng, most = self.rng, self.longest_prompt
+        history = rng.choice(self.histories)
+        tokens = history[: rng.randint(0, 2 * len(history))]
+        tokens += rng.choices(VOCABULARY, k=int(rng.random() ** 3 * most))
+        return tokens[: rng.randint(1, most)] or [1]
+
+    def arrive(self, prompt=None):
+        if len(self.open) == MOST_REQUESTS:
+            return
+        rng, limits = self.rng, self.scheduler.limits
+        prompt = prompt or self.draw_tokens()
+        max_tokens = rng.choice([0, 1, 3, 9, 20, 20, None, None])
+        self.seen["requests"] += 1
+        fields = {
+            "id": str(next(self.ids)),
+            "prompt": array("i", prompt),
+            "params": _params(max_tokens, *[rng.random() < share for share in (0.7, 0.1, 0.05)]),
+            "seed": rng.getrandbits(1),
+            "tenant": rng.choice(self.tenants),
+            "salt": rng.choice(self.salts),
+        }
+        request = Request(**fields)
+        answer, reason = expected_answer(request, limits)
+        tokens = [token for token, _ in answer]
+        self.histories.append(prompt + tokens)
+        scores = []
+        if len(answer) > 1 and rng.random() < 0.1:
+            done = rng.randrange(1, len(answer))
+            request, answer = Request(**fields, output=tuple(tokens[:done])), answer[done:]
+            self.seen["resumed requests"] += 1
+        elif request.params.prompt_logprobs is not None:
+            scores.append(expected_prompt_logprobs(request))
+            self.seen["scored prompts"] += 1
+        self.open[request.id] = request, deque(answer), reason, scores
+        self.scheduler.add(request)
+
+    def burst(self):
+        prompt = self.draw_tokens()
+        for _ in range(self.rng.randint(2, 5)):
+            self.arrive(prompt)
+
+    def abort(self):
+        if self.open:
+            request_id = self.rng.choice(list(self.open))
+            self.check(self.scheduler.abort(request_id))
+            assert self.scheduler.abort(request_id) is None
+            audit(self.engine)
+
+    def spoil(self):
+        self.runner.next_failure = self.rng.choice(["launch", "wait", "row"])
+
+    def draw_chain(self):
+        return TokenChain(self.draw_tokens(), self.runner.block_size, self.rng.choice(self.salts))
+
+    def export(self):
+        self.hold(self.engine.begin_export(self.draw_chain()), True, "exports")
+
+    def import_(self):
+        if lease := self.engine.begin_import(chain := self.draw_chain()):
+            size, succeeds = chain.block_size, self.rng.random() < 0.7
+            kv = true_kv(chain.tokens[: len(lease.block_ids) * size], chain.salt)
+            if not succeeds:
+                kv = array("Q", [GARBAGE] * len(kv))
+            self.runner.write(lease.block_ids, kv, lease.shared * size)
+            self.hold(lease, succeeds, "imports")
+
+    def hold(self, lease, is_whole, kind):
+        ends_at = self.tick + self.rng.randint(1, MOST_TRANSFER_TICKS)
+        self.transfers.append((ends_at, lease, is_whole))
+        self.seen[kind] += bool(lease.block_ids)
+        audit(self.engine)
+
+    def end_transfers(self):
+        for transfer in [transfer for transfer in self.transfers if transfer[0] <= self.tick]:
+            self.transfers.remove(transfer)
+            _, lease, is_whole = transfer
+            if is_whole:
+                kv = self.runner.read(lease.block_ids)
+                tokens = lease.chain.tokens[: len(kv)]
+                assert kv == true_kv(tokens, lease.chain.salt), "a transfer's blocks have changed"
+            self.engine.end_transfer(lease, written=is_whole)
+            audit(self.engine)
+
+
+@contextmanager
+def _without_failure_logs():
+    level = engine_module.logger.level
+    engine_module.logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        engine_module.logger.setLevel(level)
+
+
+def simulate(first_seed, steps):
+    """Run consecutive seeds until they have made `steps` steps. Returns counts of what happened."""
+    seen = Counter()
+    with _without_failure_logs():
+        while seen["steps"] < steps:
+            seed = first_seed + seen["seeds"]
+            rng = random.Random(seed)
+            collides = rng.random() < 0.15
+            try:
+                with weak_hashes(rng.choice([0, 2, 4])) if collides else nullcontext():
+                    Episode(rng, seen).run()
+            except Exception as error:
+                raise SimulationError(
+                    f"{error!r}. Replay it with: {COMMAND} --first-seed {seed} --steps 1"
+                ) from error
+            seen["seeds"] += 1
+            seen["seeds with colliding hashes"] += collides
+    return seen
+
+
+def main():
+    parser = argparse.ArgumentParser(prog=COMMAND, description=__doc__.splitlines()[0])
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=10_000_000, help="at least this many")
+    arguments = parser.parse_args()
+    started = time.process_time()
+    seen = simulate(arguments.first_seed, arguments.steps)
+    for name, times in sorted(seen.items()):
+        print(f"{times:>12,}  {name}")
+    print(
+        f"No failure in {time.process_time() - started:.0f} s of CPU time. "
+        f"Continue with --first-seed {arguments.first_seed + seen['seeds']}"
+    )
+
+
+if __name__ == "__main__":
+    main()

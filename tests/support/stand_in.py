@@ -1,0 +1,178 @@
+"""A model without weights, for testing the scheduler and the pool.
+
+It stores one number a token in the pool's blocks, and derives each result from everything that it
+reads back through the block table. So a wrong, stale or overwritten block changes the answer, which
+`expected_answer` computes with no blocks at all.
+"""
+
+from array import array
+from collections import deque
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+from warmkv.engine.core.block_pool import BlockPool
+from warmkv.engine.core.engine import Engine
+from warmkv.engine.core.request import TokenLimits, TokenLogprobs
+from warmkv.engine.core.scheduler import Scheduler
+from warmkv.engine.core.sequence import ChunkResult
+
+MODULUS = 2**61 - 1
+GARBAGE = MODULUS  # stands for NaN: no token's KV equals it
+
+
+class StepError(Exception):
+    """A failure that a test asked for."""
+
+
+def stand_in_engine(
+    blocks,
+    block_size,
+    *,
+    max_sequences=8,
+    max_step_tokens=64,
+    max_model_len=None,
+    vocab_size=50_000,
+    end_tokens=frozenset(),
+    caching=True,
+    overlaps=False,
+):
+    scheduler = Scheduler(
+        BlockPool(blocks, block_size, caching=caching),
+        TokenLimits(vocab_size, max_model_len or blocks * block_size, end_tokens),
+        max_sequences=max_sequences,
+        max_step_tokens=max_step_tokens,
+    )
+    return Engine(scheduler, StandInRunner(blocks, block_size, vocab_size, overlaps))
+
+
+def first_state(salt):
+    """Unlike a real model's, this KV depends on the salt, so that a hit across salts shows."""
+    return xxh3_64_intdigest(salt.encode()) % MODULUS
+
+
+def extend_kv(kv, state, tokens):
+    for token in tokens:
+        state = (state * 1_000_003 + token + 1) % MODULUS
+        kv.append(state)
+    return kv
+
+
+def true_kv(tokens, salt):
+    return extend_kv(array("Q"), first_state(salt), tokens)
+
+
+def predict(kv, seed, vocab_size):
+    """The token that follows a context, and logprobs that are a digest of all of it."""
+    digest = xxh3_64_intdigest(kv, seed)
+    return digest % vocab_size, TokenLogprobs(-(digest >> 11), ())
+
+
+def expected_prompt_logprobs(request):
+    kv = true_kv(request.prompt, request.salt)
+    return [predict(kv[:length], 0, 1)[1] for length in range(1, len(kv))]
+
+
+def expected_answer(request, limits):
+    """The (token, logprobs) pairs that `request` has yet to produce, and its finish reason."""
+    params, answer = request.params, []
+    kv = true_kv([*request.prompt, *request.output], request.salt)
+    length = limits.max_model_len
+    if params.max_tokens is not None:
+        length = min(length, len(request.prompt) + params.max_tokens)
+    while len(kv) < length:
+        token, logprobs = predict(kv, request.seed, limits.vocab_size)
+        answer.append((token, logprobs))
+        if token in params.stop_token_ids or (token in limits.end_tokens and not params.ignore_eos):
+            return answer, "stop"
+        extend_kv(kv, kv[-1], [token])
+    return answer, "length"
+
+
+class Row(NamedTuple):
+    """All that a step knows of a chunk. Like a device, it sees nothing that changes afterwards."""
+
+    request: object
+    tokens: array  # empty when the step before samples the one input token
+    start: int
+    table: array
+    samples: bool
+    scores_prompt: bool
+
+
+class StandInRunner:
+    """Runs a step as late as the engine allows: when its results are asked for."""
+
+    def __init__(self, blocks, block_size, vocab_size, overlaps):
+        self.overlaps = overlaps
+        self.block_size = block_size
+        self.vocab_size = vocab_size
+        self.pages = [array("Q", [GARBAGE] * block_size) for _ in range(blocks)]
+        self.computed_tokens = 0
+        # Set to "launch", "wait" or "row" to spoil the next step there; "row" spoils its first.
+        self.next_failure = None
+        self.doomed = set()  # ids of the requests that were in a spoilt step or row
+        self._queue = deque()
+        self._sampling = set()  # the requests for which the last launched step samples
+        self._sampled = {}
+
+    def launch(self, plan):
+        failure, self.next_failure = self.next_failure, None
+        if failure:
+            spoilt = plan[:1] if failure == "row" else plan
+            self.doomed.update(chunk.sequence.request.id for chunk in spoilt)
+        if failure == "launch":
+            raise StepError
+        rows = [self._read(chunk) for chunk in plan]
+        self._sampling = {row.request.id for row in rows if row.samples}
+        self._queue.append(rows)
+
+        def wait():
+            assert self._queue.popleft() is rows, "steps run once each, and in order"
+            spoilt = {None: 0, "row": 1, "wait": len(rows)}[failure]
+            results = [self._run(row, index < spoilt) for index, row in enumerate(rows)]
+            self._sampled = {
+                row.request.id: result.token for row, result in zip(rows, results, strict=True)
+            }
+            if failure == "wait":
+                raise StepError
+            return results
+
+        return wait
+
+    def read(self, block_ids):
+        return array("Q", b"".join(map(self.pages.__getitem__, block_ids)))
+
+    def write(self, block_ids, kv, start):
+        """Store `kv` from position `start` on."""
+        pages, size = self.pages, self.block_size
+        for position in range(start, len(kv)):
+            pages[block_ids[position // size]][position % size] = kv[position]
+
+    def _read(self, chunk):
+        sequence = chunk.sequence
+        tokens = sequence.tokens[chunk.start : chunk.stop]
+        if not tokens:
+            assert sequence.request.id in self._sampling, "nothing samples this chunk's input"
+            assert not sequence.reads_history, "its penalties or grammar need the last token"
+        scores_prompt = sequence.prompt_logprobs is not None
+        table = chunk.lease.block_ids[:]
+        return Row(sequence.request, tokens, chunk.start, table, chunk.samples, scores_prompt)
+
+    def _run(self, row, spoilt):
+        request, tokens, start, table, samples, scores_prompt = row
+        tokens = tokens or [self._sampled[request.id] or 0]
+        self.computed_tokens += len(tokens)
+        kv = self.read(table)[:start]
+        if spoilt:
+            self.write(table, kv + array("Q", [GARBAGE] * len(tokens)), start)
+            return ChunkResult(error="The logits are not finite.")
+        extend_kv(kv, kv[-1] if start else first_state(request.salt), tokens)
+        self.write(table, kv, start)
+        result = ChunkResult()
+        if samples:
+            result.token, result.logprobs = predict(kv, request.seed, self.vocab_size)
+        if scores_prompt:
+            lengths = range(start + 1, min(len(kv) + 1, len(request.prompt)))
+            result.prompt_logprobs = [predict(kv[:length], 0, 1)[1] for length in lengths]
+        return result

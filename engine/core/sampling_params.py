@@ -45,7 +45,9 @@ class SamplingParams:
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] = ()
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
@@ -55,6 +57,9 @@ class SamplingParams:
     prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
+        for name, empty in (("stop_token_ids", ()), ("logit_bias", {})):
+            if getattr(self, name) is None:  # as vLLM allows
+                object.__setattr__(self, name, empty)
         for name, (kind, low, high) in _RANGES.items():
             value = getattr(self, name)
             if value is not None or name not in _OPTIONAL:
@@ -66,6 +71,9 @@ class SamplingParams:
         _check_count("logit_bias", len(self.logit_bias), MAX_LISTED_TOKENS)
         for bias in self.logit_bias.values():
             _check_range("logit_bias", bias, Real, -100, 100)
+        for name in ("stop_token_ids", "logit_bias"):
+            for token in getattr(self, name):
+                _check_range(name, token, Integral, 0, math.inf)
         for text in self.stop_strings:
             if not isinstance(text, str) or not 0 < len(text) <= MAX_STOP_STRING_CHARS:
                 raise RequestError(

@@ -1,0 +1,83 @@
+"""What every HTTP request passes through: its id, its key, its error response and its log line."""
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from warmkv.deployments.api.errors import ApiError, as_api_error
+from warmkv.deployments.api.generation import DONE, encode_json, event
+from warmkv.deployments.api.keys import ApiKeys
+from warmkv.deployments.api.outcome import Outcome
+
+OPEN_PATHS = frozenset({"/health", "/openapi.json"})  # no key is needed, and no line is logged
+_OUTCOME = "warmkv.outcome"
+
+
+class ClientLeftError(Exception):
+    """The client has disconnected or stopped reading, so there is nobody to answer."""
+
+
+def outcome_of(scope: Scope) -> Outcome:
+    outcome: Outcome = scope[_OUTCOME]
+    return outcome
+
+
+class Gate:
+    """Plain ASGI middleware, which costs a streamed chunk one function call."""
+
+    def __init__(self, app: ASGIApp, keys: ApiKeys) -> None:
+        self._app = app
+        self._keys = keys
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        outcome = scope[_OUTCOME] = Outcome()
+        is_open = scope["path"].removeprefix(scope.get("root_path", "")) in OPEN_PATHS
+        status: int | None = None  # set once the response has begun
+
+        async def send_tagged(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], *_tags(outcome)]
+            await send(message)
+
+        try:
+            if self._keys and not is_open:
+                outcome.tenant = self._authenticate(scope)
+            await self._app(scope, receive, send_tagged)
+            outcome.status = status or outcome.status
+        except ClientLeftError:
+            pass
+        except Exception as failure:
+            error = as_api_error(failure)
+            outcome.status = error.status
+            if status is None:
+                body = encode_json(error.body)
+                response = Response(body, error.status, error.headers, "application/json")
+                await response(scope, receive, send_tagged)
+            else:
+                await send({"type": "http.response.body", "body": event(error.body) + DONE})
+        finally:
+            # The route's pattern: the path itself is the client's text.
+            outcome.route = getattr(scope.get("route"), "path", "-")
+            if not is_open:
+                outcome.report()
+
+    def _authenticate(self, scope: Scope) -> str:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        tenant = self._keys.tenant_of(key.strip()) if scheme.lower() == "bearer" else None
+        if tenant is None:
+            raise ApiError(
+                401,
+                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
+                code="invalid_api_key",
+                headers={"www-authenticate": "Bearer"},
+            )
+        return tenant
+
+
+def _tags(outcome: Outcome) -> list[tuple[bytes, bytes]]:
+    replica = [(b"x-warmkv-replica", name.encode()) for name in outcome.replicas[:1]]
+    return [(b"x-request-id", outcome.id.encode()), *replica]

@@ -1,0 +1,257 @@
+"""Checks a request's body against the model, and turns it into work for engines."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, cast
+
+from warmkv.deployments.api.chat_choice import ChatChoice
+from warmkv.deployments.api.choice import Choice
+from warmkv.deployments.api.completion_choice import CompletionChoice
+from warmkv.deployments.api.contract import MAX_STREAMS_PER_REQUEST
+from warmkv.deployments.api.errors import ApiError
+from warmkv.deployments.api.outcome import Outcome
+from warmkv.deployments.api.schemas import (
+    ChatBody,
+    CompletionBody,
+    Conversation,
+    DetokenizeBody,
+    GenerationBody,
+    Sampling,
+    TokenizeBody,
+    Tool,
+)
+from warmkv.deployments.api.settings import ApiSettings
+from warmkv.engine.core.request import Request, TokenLimits
+from warmkv.engine.core.sampling_params import SamplingParams
+from warmkv.engine.errors import RequestError
+from warmkv.engine.model.spec import ModelSpec
+from warmkv.engine.text.answer import Answer
+from warmkv.engine.text.chat_template import ChatTemplate
+from warmkv.engine.text.markers import THINK_CLOSE, THINK_OPEN
+from warmkv.engine.text.reply_grammar import Calls, Schema, Thinking, reply_grammar
+from warmkv.engine.text.reply_parser import ReplyParser
+from warmkv.engine.text.requests import cache_salt, choice_requests, sampling_defaults, token_array
+from warmkv.engine.text.tokenizer import Tokenizer
+
+MAX_GRAMMAR_CHARS = 256 * 2**10
+MAX_LOGPROB_ENTRIES = 2**22  # in one response
+MAX_TOKENIZED = 2**20  # tokens to or from /tokenize and /detokenize
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    body: GenerationBody
+    choices: list[Choice]  # `body.n` for the first prompt, then for the second, and so on
+
+
+class ServedModel:
+    """Its methods compute for as long as the text is long, so a server calls them on threads."""
+
+    def __init__(
+        self, settings: ApiSettings, spec: ModelSpec, limits: Callable[[], TokenLimits]
+    ) -> None:
+        self.name = settings.model_name
+        self.limits = limits
+        self._defaults = sampling_defaults(spec)
+        self._tokenizer = Tokenizer(spec)
+        self._template = ChatTemplate(self._tokenizer, settings.chat_template)
+
+    def check_name(self, name: str | None) -> None:
+        if name and name != self.name:
+            message = f"This server has the model {self.name!r}, not {name!r}."
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    def chat(self, body: ChatBody, outcome: Outcome) -> Job:
+        if body.echo:
+            raise RequestError("echo is supported for completions only.", "echo")
+        if body.top_logprobs and not body.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        text = self._render(body)
+        calls, thinking = self._allowed_calls(body), self._thinking(body, text)
+        must_call = calls is not None and body.tool_choice != "auto"
+        schema = None if must_call else _schema(body)
+        grammar = (
+            self._grammar(schema, calls, thinking) if must_call or schema is not None else None
+        )
+        params = self._params(
+            body,
+            max_tokens=body.max_completion_tokens or body.max_tokens,
+            logprobs=body.top_logprobs if body.logprobs else None,
+            stop=None if must_call else body.stop,  # or a call might not fit its schema
+        )
+        prompt = self._encode(text, body.add_special_tokens)
+        choices: list[Choice] = []
+        for request in self._requests(body, outcome, [prompt], params, grammar):
+            parser = ReplyParser(
+                thinking=thinking == "begun",
+                tool_format=calls.tool_format if calls else None,
+                tool_names=calls.parameters if calls else (),
+                parallel_calls=body.parallel_tool_calls,
+            )
+            answer = Answer(self._tokenizer, params)
+            choices.append(ChatChoice(len(choices), request, answer, self._tokenizer, parser))
+        return Job(self.name, body, choices)
+
+    def completion(self, body: CompletionBody, outcome: Outcome) -> Job:
+        is_one = isinstance(body.prompt, str) or not body.prompt or type(body.prompt[0]) is int
+        given = cast("list[str | list[int]]", [body.prompt] if is_one else body.prompt)
+        default_length = max(SamplingParams.max_tokens or 0, body.min_tokens)
+        params = self._params(
+            body,
+            max_tokens=default_length if body.max_tokens is None else body.max_tokens,
+            logprobs=body.logprobs,
+            prompt_logprobs=body.logprobs if body.echo else None,
+        )
+        if len(given) * body.n > MAX_STREAMS_PER_REQUEST:
+            raise RequestError(f"Prompts times n must not exceed {MAX_STREAMS_PER_REQUEST}.", "n")
+        schema = _schema(body)
+        grammar = None if schema is None else self._grammar(schema, None, "never")
+        prompts = [
+            self._encode(one, body.add_special_tokens) if isinstance(one, str) else token_array(one)
+            for one in given
+        ]
+        choices: list[Choice] = []
+        for index, request in enumerate(self._requests(body, outcome, prompts, params, grammar)):
+            echo = None
+            if body.echo:
+                prompt = given[index // body.n]
+                echo = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
+            answer = Answer(self._tokenizer, params)
+            choices.append(CompletionChoice(index, request, answer, self._tokenizer, echo))
+        return Job(self.name, body, choices)
+
+    def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
+        if (body.prompt is None) == (not body.messages):
+            raise RequestError("Send either prompt or messages.", "prompt")
+        text = self._render(body) if body.prompt is None else body.prompt
+        special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
+        # Clients count tokens to learn how much to cut, so the context length is no limit here.
+        tokens = self._tokenizer.encode(text, add_special_tokens=special, limit=MAX_TOKENIZED)
+        length = self.limits().max_model_len
+        return {"count": len(tokens), "max_model_len": length, "tokens": tokens.tolist()}
+
+    def detokenize(self, body: DetokenizeBody) -> dict[str, Any]:
+        size = len(self._tokenizer.token_bytes)
+        if len(body.tokens) > MAX_TOKENIZED:
+            raise RequestError(f"tokens must have at most {MAX_TOKENIZED} entries.", "tokens")
+        if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < size:
+            raise RequestError(f"Token ids must be from 0 to {size - 1}.", "tokens")
+        return {"prompt": self._tokenizer.decode(body.tokens)}
+
+    def _render(self, body: Conversation) -> str:
+        return self._template.render(
+            [message.model_dump(exclude_none=True) for message in body.messages],
+            tools=[tool.model_dump(exclude_none=True) for tool in body.tools],
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
+            variables=body.chat_template_kwargs,
+        )
+
+    def _encode(self, text: str, add_special_tokens: bool) -> array[int]:
+        limit = self.limits().max_model_len
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, limit=limit)
+
+    def _params(self, body: GenerationBody, **settled: Any) -> SamplingParams:
+        given = body.model_dump(include=set(Sampling.model_fields), exclude_none=True)
+        return SamplingParams(**self._defaults | given | settled)
+
+    def _allowed_calls(self, body: ChatBody) -> Calls | None:
+        parameters = {tool.function.name: tool.function.parameters for tool in body.tools}
+        if len(parameters) < len(body.tools):
+            raise RequestError("Two tools have the same name.", "tools")
+        choice = body.tool_choice
+        if choice == "none" or (choice == "auto" and not parameters):
+            return None
+        if isinstance(choice, Tool):
+            parameters = {n: p for n, p in parameters.items() if n == choice.function.name}
+        if not parameters:
+            raise RequestError("tool_choice asks for a tool that is not in tools.", "tool_choice")
+        if self._template.tool_format is None:
+            raise RequestError(
+                "This chat template's tool calls are in neither the Hermes nor the Llama 3 format.",
+                "tools",
+            )
+        parallel = body.parallel_tool_calls and not isinstance(choice, Tool)
+        return Calls(self._template.tool_format, parameters, parallel)
+
+    def _thinking(self, body: ChatBody, prompt: str) -> Thinking:
+        end = prompt.rstrip()
+        if end.endswith(THINK_OPEN):
+            return "begun"
+        is_over = end.endswith(THINK_CLOSE) or body.continue_final_message
+        return "optional" if self._template.may_think and not is_over else "never"
+
+    def _grammar(self, schema: Schema | None, calls: Calls | None, thinking: Thinking) -> str:
+        grammar = reply_grammar(self._tokenizer, schema, calls, thinking)
+        try:
+            if len(grammar) > MAX_GRAMMAR_CHARS:
+                raise RequestError(f"Schemas may have {MAX_GRAMMAR_CHARS} characters in all.")
+            self._tokenizer.grammars(grammar)
+        except RequestError as error:
+            param = "tools" if schema is None else "response_format"
+            raise RequestError(f"{param}: {error}", param) from None
+        return grammar
+
+    def _requests(
+        self,
+        body: GenerationBody,
+        outcome: Outcome,
+        prompts: list[array[int]],
+        params: SamplingParams,
+        grammar: str | None,
+    ) -> list[Request]:
+        limits, requests = self.limits(), []
+        for index, prompt in enumerate(prompts):
+            request = Request(
+                id=f"{outcome.id}-{index}",
+                prompt=prompt,
+                params=params,
+                tenant=outcome.tenant,
+                salt=cache_salt(outcome.tenant, body.cache_salt),
+                grammar=grammar,
+            )
+            limits.check(request)
+            _check_room(body, len(prompt), limits.max_model_len)
+            requests += choice_requests(request)
+        _check_logprobs_size(requests, limits.max_model_len)
+        return requests
+
+
+def _schema(body: GenerationBody) -> Schema | None:
+    wanted = body.response_format
+    if wanted is None or wanted.type == "text":
+        return None
+    if wanted.type == "json_object":
+        return {"type": "object"}
+    if wanted.json_schema is None:
+        raise RequestError("response_format.json_schema is missing.", "response_format")
+    return wanted.json_schema.schema_
+
+
+def _check_room(body: GenerationBody, prompt_length: int, max_model_len: int) -> None:
+    name = "max_completion_tokens" if getattr(body, "max_completion_tokens", 0) else "max_tokens"
+    if prompt_length + (wanted := getattr(body, name) or 0) > max_model_len:
+        raise RequestError(
+            f"This model's maximum context length is {max_model_len} tokens, but the prompt has "
+            f"{prompt_length} and {name} asks for {wanted} more.",
+            name,
+        )
+
+
+def _check_logprobs_size(requests: list[Request], max_model_len: int) -> None:
+    params = requests[0].params
+    if params.logprobs is None:
+        return
+    positions = len(requests) * (max_model_len if params.max_tokens is None else params.max_tokens)
+    if params.prompt_logprobs is not None:
+        positions += sum(len(request.prompt) for request in requests)
+    if (entries := positions * (1 + params.logprobs)) > MAX_LOGPROB_ENTRIES:
+        raise RequestError(
+            f"The response could hold {entries} logprobs; the limit is {MAX_LOGPROB_ENTRIES}. "
+            "Ask for fewer alternatives, choices or tokens.",
+            "logprobs",
+        )

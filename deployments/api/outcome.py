@@ -1,0 +1,46 @@
+"""What became of a request: the one record from which its log line is written."""
+
+import logging
+import secrets
+import time
+from dataclasses import dataclass, field
+
+logger = logging.getLogger(__name__)
+
+CLIENT_LEFT = 499  # as in nginx
+
+
+@dataclass(slots=True)
+class Outcome:
+    """Holds no text of the client's. Times are those of `time.monotonic`."""
+
+    id: str = field(default_factory=lambda: secrets.token_hex(16))
+    route: str = ""
+    tenant: str = ""
+    status: int = CLIENT_LEFT  # of the failure, if a stream fails after its 200
+    replicas: list[str] = field(default_factory=list)  # in the order of their first tokens
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    finish_reasons: list[str] = field(default_factory=list)  # one for each choice
+    started_at: float = field(default_factory=time.monotonic)
+    first_token_at: float | None = None
+
+    def report(self) -> None:
+        """Called once, when the request has ended in any way."""
+        first_token = self.first_token_at and f"{self.first_token_at - self.started_at:.3f}"
+        logger.info(
+            "request=%s route=%s status=%d tenant=%s replica=%s prompt_tokens=%d cached_tokens=%d "
+            "completion_tokens=%d finish=%s first_token_s=%s total_s=%.3f",
+            self.id,
+            self.route,
+            self.status,
+            self.tenant or "-",
+            ",".join(self.replicas) or "-",
+            self.prompt_tokens,
+            self.cached_tokens,
+            self.completion_tokens,
+            ",".join(dict.fromkeys(self.finish_reasons)) or "-",
+            first_token or "-",
+            time.monotonic() - self.started_at,
+        )

@@ -1,0 +1,70 @@
+"""Sends a generation over ASGI, for as long as its client stays."""
+
+import asyncio
+from contextlib import aclosing
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from warmkv.deployments.api.gate import ClientLeftError
+from warmkv.deployments.api.generation import Generation, encode_json
+
+SEND_TIMEOUT_S = 60.0  # a client that reads nothing for this long has left
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds chunks back
+]
+
+
+class GenerationResponse(Response):
+    """Begins only with the first tokens, so that a refusal can still be an HTTP status."""
+
+    def __init__(self, generation: Generation, *, stream: bool) -> None:
+        super().__init__()
+        self._generation = generation
+        self._stream = stream
+        self._is_complete = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        sending = (
+            self._send_events(send) if self._stream else self._send_whole(scope, receive, send)
+        )
+        work = asyncio.create_task(sending)
+
+        async def cancel_on_disconnect() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            if not self._is_complete:  # a server also says this once a response has ended
+                work.cancel()
+
+        watch = asyncio.create_task(cancel_on_disconnect())
+        try:
+            await work
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise ClientLeftError from None
+        finally:
+            watch.cancel()
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        body = encode_json(await self._generation.whole())
+        self._is_complete = True
+        await Response(body, media_type="application/json")(scope, receive, send)
+
+    async def _send_events(self, send: Send) -> None:
+        has_begun = False
+        async with aclosing(self._generation.events()) as events:
+            async for data, self._is_complete in events:
+                if not has_begun:
+                    has_begun = True
+                    await send(
+                        {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+                    )
+                more = not self._is_complete
+                try:
+                    async with asyncio.timeout(SEND_TIMEOUT_S):
+                        await send({"type": "http.response.body", "body": data, "more_body": more})
+                except TimeoutError:
+                    raise ClientLeftError from None

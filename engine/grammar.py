@@ -1,0 +1,61 @@
+"""Grammars as token masks, by llguidance. Replicas run this, so it imports no transformers."""
+
+from __future__ import annotations
+
+from array import array
+from functools import cached_property, lru_cache
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from warmkv.engine.errors import RequestError
+from warmkv.engine.model.spec import ModelSpec
+
+CACHED_GRAMMARS = 16
+_LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the answer so far
+
+
+class GrammarConstraint:
+    """Follows one answer through a grammar, from its first token or from any later one."""
+
+    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
+        self._matcher = matcher
+        self._mask_bytes = -(-vocab_size // 8)
+        self._consumed = 0
+
+    def allowed_tokens(self, output: array[int]) -> bytes:
+        matcher = self._matcher
+        for token in output[self._consumed :]:
+            # Once the grammar is complete only end tokens follow: many, under `ignore_eos`.
+            if not matcher.is_stopped():
+                matcher.consume_token(token)
+        self._consumed = len(output)
+        mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            raise ValueError(f"The answer could not be held to its schema: {matcher.get_error()}")
+        # A model may have more or fewer rows than its tokenizer has tokens.
+        return mask[: self._mask_bytes].ljust(self._mask_bytes, b"\0")
+
+
+class GrammarCompiler:
+    """Turns `Request.grammar` into a constraint. Reads the tokenizer at its first use."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self._compile_once = lru_cache(CACHED_GRAMMARS)(self._compile)
+
+    def __call__(self, grammar: str) -> GrammarConstraint:
+        """May take long, so call it on a thread. Raises `RequestError` for a bad grammar."""
+        return GrammarConstraint(self._compile_once(grammar).deep_copy(), self._spec.vocab_size)
+
+    @cached_property
+    def vocabulary(self) -> LLTokenizer:
+        source = (self._spec.checkpoint.folder() / "tokenizer.json").read_text("utf-8")
+        return LLTokenizer(source, eos_token=sorted(self._spec.end_tokens) or None)
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        matcher = LLMatcher(self.vocabulary, grammar, log_level=0, limits=_LIMITS)
+        if matcher.is_error():
+            # The lines after the first quote the grammar, which the user did not write.
+            cause = matcher.get_error().partition("\n")[0]
+            raise RequestError(f"The schema cannot be enforced: {cause}")
+        return matcher

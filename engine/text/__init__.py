@@ -1,0 +1,1 @@
+"""Between text and tokens: templates, tokenizing, stop strings, reasoning and tool calls."""

@@ -81,9 +81,9 @@ def load_engine(
 
 
 def _cpu_kernels(threads: int) -> Kernels:
-    from warmkv.kernels.reference import ReferenceKernels
+    from warmkv.kernels.cpu.backend import CpuKernels
 
-    return ReferenceKernels()
+    return CpuKernels(threads)
 
 
 def _pool_blocks(settings: EngineSettings, form: CacheFormat, free_bytes: int) -> int:

@@ -1,0 +1,138 @@
+"""Matrix products with packed weights of any format. A task is one panel by one block of rows."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from warmkv.kernels.cpu.native import Pointer, Tile, Vector, inline, prefetch
+from warmkv.kernels.cpu.panels import Panels, round_up
+from warmkv.kernels.cpu.program import Call, Kernel
+from warmkv.kernels.cpu.storage import lane, load, load_up_to, store, store_up_to
+from warmkv.kernels.cpu.target import HALF, LANES, TILE_ROWS
+from warmkv.kernels.cpu.tile import add_outer_product, store_tile, tiled
+from warmkv.kernels.cpu.vector import fma, silu, splat, swap_halves
+
+_TILE_FLOATS = TILE_ROWS * LANES
+_BLOCK_FLOATS = 96 * 1024  # a block of input rows should stay in the second-level cache
+_LEAST_BLOCK_ROWS = 48  # but each pass over the weights must serve enough rows to pay for itself
+_PREFETCH_LEAD = 2048  # weights
+
+
+class Product(NamedTuple):
+    values: Pointer  # the first five are a `Panels`
+    scales: Pointer
+    zeros: Pointer
+    bias: Pointer
+    group_size: int
+    panels: int
+    depth: int
+    groups: int
+    out: Pointer
+    x: Pointer  # or token ids, in a lookup
+    rows: int
+    inputs: int
+    outputs: int
+    block_rows: int
+    gated: int
+
+
+def multiply(out: Tensor, x: Tensor, weights: Panels, *, gated: bool) -> Call:
+    (rows, inputs), (panels, depth, _) = x.shape, weights.values.shape
+    blocks = -(-rows // max(_BLOCK_FLOATS // depth, _LEAST_BLOCK_ROWS))
+    block_rows = round_up(-(-rows // blocks), TILE_ROWS)
+    groups, outputs = -(-depth // weights.group_size), out.shape[1]
+    product = Product(
+        *weights, panels, depth, groups, out, x, rows, inputs, outputs, block_rows, int(gated)
+    )
+    return _multiply.call(
+        product, panels * -(-rows // block_rows), _TILE_FLOATS + block_rows * depth
+    )
+
+
+def lookup(out: Tensor, token_ids: Tensor, weights: Panels) -> Call:
+    (rows, inputs), (panels, depth, _) = out.shape, weights.values.shape
+    groups = -(-depth // weights.group_size)
+    product = Product(*weights, panels, depth, groups, out, token_ids, rows, inputs, 0, 0, 0)
+    return _lookup.call(product, rows)
+
+
+@inline
+def _group_transform(scales: Pointer, zeros: Pointer, group: int) -> tuple[Vector, Vector]:
+    """The factor and the addend that turn a group's stored values into weights."""
+    if scales is None:
+        return splat(1.0), splat(-0.0)  # LLVM knows that these change nothing, and drops the step
+    scale = load(scales + group * LANES)
+    return scale, load(zeros + group * LANES) * scale * -1.0
+
+
+@tiled
+@inline
+def _multiply_tile(
+    tile: Tile, p: Product, panel: int, x: Pointer, sums: Pointer, ahead: Pointer, pace: int
+) -> None:
+    values = p.values + panel * p.depth * LANES
+    for group in range(p.groups):
+        factor, addend = _group_transform(p.scales, p.zeros, panel * p.groups + group)
+        for _ in range(min(p.group_size, p.depth - group * p.group_size) // LANES):
+            for k in range(LANES):
+                prefetch(ahead)
+                weights = fma(load(values + k * LANES), factor, addend)
+                tile = add_outer_product(tile, x + k, LANES, weights)
+                ahead += pace
+            x += _TILE_FLOATS
+            values += LANES * LANES
+    store_tile(tile, sums, LANES, HALF)
+
+
+@inline
+def _pack_rows(packed: Pointer, p: Product, first: int, rows: int) -> None:
+    """As `[tiles, depth / LANES, TILE_ROWS, LANES]`, so a tile reads it at fixed offsets."""
+    for row in range(rows):
+        source = p.x + (first + row) * p.inputs
+        target = packed + (row // TILE_ROWS * TILE_ROWS * p.depth + row % TILE_ROWS * LANES)
+        for k in range(0, p.depth, LANES):
+            store(target + k * TILE_ROWS, load_up_to(source + k, p.inputs - k, 0.0))
+
+
+@inline
+def _write_rows(p: Product, panel: int, sums: Pointer, first: int, rows: int) -> None:
+    bias = load(p.bias + panel * LANES)
+    width = HALF if p.gated else LANES
+    count = min(width, p.outputs - panel * width)
+    for row in range(rows):
+        out = p.out + ((first + row) * p.outputs + panel * width)
+        result = load(sums + row * LANES) + bias
+        store_up_to(out, silu(result) * swap_halves(result) if p.gated else result, count)
+
+
+@Kernel
+def _multiply(arguments: Any, task: int, previous_task: int, scratch: Pointer) -> None:
+    p: Product = arguments[0]
+    block, panel = (0, task) if task < p.panels else divmod(task, p.panels)
+    first = block * p.block_rows
+    rows = min(p.block_rows, p.rows - first)
+    sums, packed = scratch, scratch + _TILE_FLOATS
+    if not 0 <= previous_task - block * p.panels < p.panels:
+        _pack_rows(packed, p, first, rows)
+
+    # Only the first tile needs weights from memory. Spreading the prefetches of the next panel
+    # over all tiles keeps memory and the multipliers busy at the same time.
+    tiles = -(-rows // TILE_ROWS)
+    pace = LANES if tiles == 1 else -(-LANES // (2 * tiles)) * 2
+    ahead = p.values + ((panel + 1) * p.depth * LANES - pace * p.depth + _PREFETCH_LEAD)
+    for row in range(0, rows, TILE_ROWS):
+        height = min(TILE_ROWS, rows - row)
+        _multiply_tile(height, p, panel, packed + row * p.depth, sums, ahead, pace)
+        _write_rows(p, panel, sums, first + row, height)
+        ahead += pace * p.depth
+
+
+@Kernel
+def _lookup(arguments: Any, row: int, previous_task: int, scratch: Pointer) -> None:
+    p: Product = arguments[0]
+    panel, column = divmod(p.x[row], LANES)
+    for group in range(p.groups):
+        factor, addend = _group_transform(p.scales, p.zeros, panel * p.groups + group)
+        for k in range(group * p.group_size, min((group + 1) * p.group_size, p.inputs)):
+            weights = fma(load(p.values + (panel * p.depth + k) * LANES), factor, addend)
+            p.out[row * p.inputs + k] = lane(weights, column)

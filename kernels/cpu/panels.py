@@ -1,0 +1,99 @@
+"""Packs a weight matrix into panels: LANES outputs side by side, input after input.
+
+A matrix product then reads its weights strictly in order, one vector for each input.
+"""
+
+import contextlib
+import math
+import mmap
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warmkv.kernels.cpu.target import HALF, LANES
+from warmkv.kernels.weights import Quantized, Weight
+
+_SLICE_ROWS = 64 * LANES  # packing works on this many outputs at a time, to bound its memory
+_SLAB_BYTES = 64 << 20
+
+
+class Panels(NamedTuple):
+    """Outputs are padded to whole panels, and inputs to a `depth` of whole vectors."""
+
+    values: Tensor  # [panels, depth, LANES], with lanes paired where `load` expects that
+    scales: Tensor | None  # [panels, groups, LANES]; a weight is (value - zero) * scale
+    zeros: Tensor | None
+    bias: Tensor  # [panels, 1, LANES] float32
+    group_size: int
+
+
+class Arena:
+    """Memory for weights in huge pages. Every step reads them all, and would miss the TLB."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._rest):
+            slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):  # not every system has them
+                slab.madvise(mmap.MADV_HUGEPAGE)
+            self._rest = torch.frombuffer(slab, dtype=torch.uint8)
+        taken, self._rest = self._rest[:size], self._rest[round_up(size, 128) :]
+        return taken.view(dtype).view(shape)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def pack(weight: Weight, bias: Tensor | None, arena: Arena, *, gated: bool) -> Panels:
+    """With `gated`, a panel is HALF outputs of the gate beside the same ones of the up rows."""
+    outputs, depth = weight.shape[0], round_up(weight.shape[1], LANES)
+    rows = _row_order(outputs, gated)
+    bias = torch.zeros(outputs) if bias is None else bias.float()
+    biases = _transpose(bias[:, None], rows, 1).contiguous()
+    if not isinstance(weight, Quantized):
+        values = _pack_values(weight, rows, depth, weight.dtype, arena)
+        return Panels(values, None, None, biases, depth)
+    groups = weight.scales.shape[1]
+    return Panels(
+        _pack_values(weight.codes, rows, depth, _CODE_TYPES[weight.bits], arena),
+        _pack_values(weight.scales, rows, groups, weight.scales.dtype, arena),
+        _pack_values(weight.zeros, rows, groups, torch.uint8, arena),
+        biases,
+        weight.group_size,
+    )
+
+
+_CODE_TYPES = {4: torch.bits4x2, 8: torch.uint8}
+
+
+def _row_order(outputs: int, gated: bool) -> Tensor:
+    """The matrix row of each lane of each panel. Padding repeats a row, and is never stored."""
+    if not gated:
+        return torch.arange(round_up(outputs, LANES)).clamp(max=outputs - 1)
+    gate = torch.arange(round_up(outputs // 2, HALF)).clamp(max=outputs // 2 - 1).view(-1, HALF)
+    return torch.cat([gate, gate + outputs // 2], dim=1).flatten()
+
+
+def _transpose(matrix: Tensor, rows: Tensor, depth: int) -> Tensor:
+    padded = torch.nn.functional.pad(matrix.index_select(0, rows), (0, depth - matrix.shape[1]))
+    return padded.view(-1, LANES, depth).transpose(1, 2)
+
+
+def _pack_values(
+    matrix: Tensor, rows: Tensor, depth: int, dtype: torch.dtype, arena: Arena
+) -> Tensor:
+    nibbles = dtype == torch.bits4x2
+    packed = arena.take((len(rows) // LANES, depth, HALF if nibbles else LANES), matrix.dtype)
+    for out, some_rows in zip(
+        packed.split(_SLICE_ROWS // LANES), rows.split(_SLICE_ROWS), strict=True
+    ):
+        if dtype == torch.bfloat16:
+            some_rows = some_rows.view(-1, 2, HALF).transpose(1, 2).flatten()
+        panels = _transpose(matrix, some_rows, depth)
+        out.copy_(panels[..., :HALF] | panels[..., HALF:] << 4 if nibbles else panels)
+    return packed.view(dtype)

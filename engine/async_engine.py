@@ -40,9 +40,7 @@ class AsyncEngine:
             constraint = await asyncio.to_thread(self._compile_grammar, request.grammar)
         inbox = self._inboxes[request.id] = asyncio.Queue()
         try:
-            await asyncio.wrap_future(
-                self.loop.call(lambda engine: engine.scheduler.add(request, constraint))
-            )
+            await self.loop.run(lambda engine: engine.scheduler.add(request, constraint))
             while True:
                 updates: list[Update] = []
                 while not updates or not inbox.empty():

@@ -1,5 +1,6 @@
 """The thread that owns an engine in a server. Every other thread goes through `call`."""
 
+import asyncio
 import contextlib
 import logging
 import queue
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 from warmkv.engine.core.audit import audit, audit_progress
 from warmkv.engine.core.engine import Engine
 from warmkv.engine.core.request import Update
+from warmkv.engine.core.sequence import Chunk
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +32,9 @@ class EngineFailedError(RuntimeError):
 class EngineLoop:
     """Steps while there is work, and audits the pool when idle and now and then under load.
 
-    `deliver` receives each step's updates and `on_failure` the reason for the loop's end. Both run
-    on the loop's thread and must not block.
+    `deliver` receives each step's updates, and `observe` the chunks that it finished and its
+    seconds. Both run on the loop's thread. `on_failure` receives the reason for the loop's end,
+    once, on any thread. None of them may block.
     """
 
     def __init__(
@@ -39,11 +42,14 @@ class EngineLoop:
         engine: Engine,
         deliver: Callable[[list[Update]], None],
         on_failure: Callable[[EngineFailedError], None],
+        *,
+        observe: Callable[[list[Chunk], float], None] = lambda plan, seconds: None,
         stuck_after_s: float = STUCK_AFTER_S,
     ) -> None:
         self._engine = engine
         self._deliver = deliver
         self._on_failure = on_failure
+        self._observe = observe
         self._stuck_after_s = stuck_after_s
         # Its length is bounded by the callers, each of which awaits its call.
         self._calls: queue.SimpleQueue[tuple[Callable[[Engine], Any], Future[Any]]]
@@ -68,12 +74,17 @@ class EngineLoop:
                 self._calls.put((function, future))
         return future
 
+    async def run(self, function: Callable[[Engine], T]) -> T:
+        """`call`, for a coroutine."""
+        return await asyncio.wrap_future(self.call(function))
+
     def check_health(self) -> None:
-        if self._failure:
-            raise self._failure
+        """Raise if the loop has ended. A stuck one ends here, so that nobody waits on it."""
         busy_since = self._busy_since
         if busy_since is not None and time.monotonic() - busy_since > self._stuck_after_s:
-            raise EngineFailedError(f"The engine made no progress for {self._stuck_after_s:g} s.")
+            self._end(EngineFailedError(f"The engine was stuck for {self._stuck_after_s:g} s."))
+        if self._failure:
+            raise self._failure
 
     def close(self) -> None:
         self.call(lambda _: self._end(EngineFailedError("The engine was closed.")))
@@ -93,10 +104,14 @@ class EngineLoop:
             self._end(EngineFailedError(f"The engine failed: {type(error).__name__}: {error}"))
 
     def _step(self) -> None:
-        self._busy_since = self._busy_since or time.monotonic()
+        started, earlier = time.monotonic(), self._engine.in_flight
+        self._busy_since = self._busy_since or started
         step = self._engine.step()
         if step.updates:
             self._deliver(step.updates)
+        finished = (earlier.plan if earlier else []) + ([] if self._engine.in_flight else step.plan)
+        if finished:
+            self._observe(finished, time.monotonic() - started)
         audit_progress(self._engine, step)
         self._unaudited_blocks = len(self._engine.scheduler.pool.blocks)
         if step.plan or step.updates:
@@ -134,6 +149,8 @@ class EngineLoop:
 
     def _end(self, failure: EngineFailedError) -> None:
         with self._ending:
+            if self._failure:
+                return
             self._failure = failure
         with contextlib.suppress(queue.Empty):
             while True:

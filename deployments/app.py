@@ -1,0 +1,93 @@
+"""Builds the Serve application: `Ingress` in front of `Engine`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouterConfig
+from ray.serve.exceptions import RayServeException
+
+from warmkv.deployments.autoscaling import SaturationPolicy
+from warmkv.deployments.controller import ENGINE, INGRESS
+from warmkv.deployments.ingress import Ingress
+from warmkv.deployments.replica import Replica
+from warmkv.deployments.resources import divide
+from warmkv.deployments.router import PrefixRouter
+from warmkv.deployments.settings import ServerSettings
+from warmkv.engine.errors import StartupError
+from warmkv.engine.model.spec import ModelSpec
+
+# Serve queues in order of arrival, blind to tenants. Its limits are set out of reach, so that
+# requests wait in the ingress's waiting room and the engine's queue, which are fair.
+MAX_ONGOING_REQUESTS = 50_000
+ENGINE_DRAIN_S = 600.0  # streams that last longer go on elsewhere
+INGRESS_DRAIN_S = 3600.0  # streams that last longer are cut
+LOOK_BACK_S = 10.0
+
+_LOGGING = {"enable_access_log": False}
+
+
+def build(args: Mapping[str, Any]) -> serve.Application:
+    """The `import_path` of a Serve config, whose `args` are the settings."""
+    from warmkv.engine.model.config import read_spec  # slow to import
+
+    try:
+        settings = ServerSettings.parse(args)
+        return assemble(settings, read_spec(settings))
+    except StartupError as error:
+        # Serve reports this kind once and as it is. It would retry any other, with tracebacks.
+        raise RayServeException(f"WarmKV cannot start. {error}") from None
+
+
+def assemble(
+    settings: ServerSettings, spec: ModelSpec, replica: type[Replica] = Replica
+) -> serve.Application:
+    if not ray.is_initialized():
+        ray.init()
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    settings, reservation = divide(settings, spec, nodes)
+    engine = serve.deployment(
+        replica,
+        name=ENGINE,
+        ray_actor_options=reservation,
+        autoscaling_config=_autoscaling(settings),
+        request_router_config=RequestRouterConfig(
+            request_router_class=PrefixRouter,
+            # With no choice to make, reports would only take time from the kernels.
+            request_routing_stats_period_s=5.0 if settings.max_replicas == 1 else 0.25,
+        ),
+        max_ongoing_requests=MAX_ONGOING_REQUESTS,
+        health_check_period_s=2.0,
+        health_check_timeout_s=15.0,
+        graceful_shutdown_timeout_s=ENGINE_DRAIN_S,
+        logging_config=_LOGGING,
+    )
+    ingress = serve.deployment(
+        Ingress,
+        name=INGRESS,
+        num_replicas=settings.ingress_replicas,
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=MAX_ONGOING_REQUESTS,
+        graceful_shutdown_timeout_s=INGRESS_DRAIN_S,
+        logging_config=_LOGGING,
+    )
+    return ingress.bind(settings, spec, engine.bind(settings, spec))
+
+
+def _autoscaling(settings: ServerSettings) -> AutoscalingConfig:
+    assert settings.max_replicas
+    return AutoscalingConfig(
+        min_replicas=settings.min_replicas,
+        # Even a fleet that may sleep starts one, so that a model which cannot load shows at once.
+        initial_replicas=1 if settings.min_replicas == 0 else None,
+        max_replicas=settings.max_replicas,
+        upscale_delay_s=settings.upscale_delay_s,
+        downscale_delay_s=settings.downscale_delay_s,
+        look_back_period_s=LOOK_BACK_S,
+        metrics_interval_s=1.0 if settings.min_replicas < settings.max_replicas else 5.0,
+        policy=AutoscalingPolicy(
+            policy_function=SaturationPolicy,
+            policy_kwargs={"target_ttft_s": settings.target_ttft_s},
+        ),
+    )

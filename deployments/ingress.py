@@ -1,0 +1,99 @@
+"""The Ingress deployment: the HTTP API in front of the Engine replicas."""
+
+import asyncio
+import ipaddress
+import logging
+from collections.abc import AsyncGenerator
+
+from fastapi import FastAPI
+from ray import serve
+from ray.serve.exceptions import DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+
+from warmkv.deployments.api.contract import UnavailableError
+from warmkv.deployments.api.keys import ApiKeys
+from warmkv.deployments.api.settings import API_KEYS_VARIABLE
+from warmkv.deployments.controller import ENGINE, deployment_states, http_host
+from warmkv.deployments.dispatcher import Dispatcher
+from warmkv.deployments.logs import show_logs
+from warmkv.deployments.messages import Call
+from warmkv.deployments.placer import Placer
+from warmkv.deployments.settings import ServerSettings
+from warmkv.deployments.side_channel import ChannelError
+from warmkv.engine.core.request import Request, Update
+from warmkv.engine.model.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+
+class RayFleet:
+    """The API's `Fleet`."""
+
+    def __init__(self, settings: ServerSettings, spec: ModelSpec, engine: DeploymentHandle) -> None:
+        self._may_sleep = settings.min_replicas == 0
+        self._app = engine.app_name
+        self.placer = Placer(settings, spec)
+        self.dispatcher = Dispatcher(settings, self.placer, self._generate)
+        # The router shares the placer, so it must share the event loop. Starting it now, and not
+        # at the first request, also tells the placer of the replicas.
+        engine._init(_run_router_in_separate_loop=False)
+        self._engine = engine.options(method_name="generate")
+
+    def stream(self, request: Request) -> AsyncGenerator[list[Update], None]:
+        return self.dispatcher.stream(request)
+
+    def replica_of(self, request_id: str) -> str:
+        return self.dispatcher.replica_of(request_id)
+
+    async def check_health(self) -> None:
+        if self.placer.profiles:
+            return
+        try:
+            engines = (await deployment_states(self._app)).get(ENGINE)
+        except ChannelError as error:
+            raise UnavailableError(str(error)) from error
+        if engines and engines.failure:
+            raise UnavailableError(f"Replicas cannot start: {engines.failure}")
+        if not self._may_sleep:
+            raise UnavailableError("No replica is ready yet.")
+
+    async def _generate(self, call: Call) -> Exception | None:
+        response = self._engine.remote(call)
+        try:
+            failure: Exception | None = await response
+        except DeploymentUnavailableError:
+            return UnavailableError("Replicas cannot start. /health names the cause.")
+        except asyncio.CancelledError:
+            response.cancel()
+            raise
+        return failure
+
+
+@serve.ingress()
+class Ingress:
+    async def __init__(  # type: ignore[misc]
+        self, settings: ServerSettings, spec: ModelSpec, engine: DeploymentHandle
+    ) -> None:
+        show_logs()
+        self._settings, self._spec = settings, spec
+        self.fleet = RayFleet(settings, spec, engine)
+        host = await http_host()
+        if not is_loopback(host) and not ApiKeys.load(settings):
+            logger.warning(
+                "Listening on %s without API keys: anybody who can reach it can use it. "
+                "Set api_keys_file or %s.",
+                host,
+                API_KEYS_VARIABLE,
+            )
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        from warmkv.deployments.api.routes import build_api  # slow, and needed only here
+
+        return build_api(self._settings, self._spec, lambda: self.fleet.placer.limits, self.fleet)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,11 @@
+"""Sends WarmKV's log lines to a replica's stderr, which Ray keeps and shows."""
+
+import logging
+
+
+def show_logs() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(message)s"))
+    logger = logging.getLogger("warmkv")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)

@@ -1,0 +1,33 @@
+"""What an ingress and an Engine replica tell each other, besides tokens and reports."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from warmkv.deployments.rules.transfers import Pull
+from warmkv.engine.core.request import Request
+from warmkv.engine.model.checkpoint import Checkpoint
+
+
+class Profile(NamedTuple):
+    """What never changes in a replica's life."""
+
+    checkpoint: Checkpoint
+    device_name: str
+    max_model_len: int
+    kv_bytes_per_token: int
+
+
+class Acceptance(NamedTuple):
+    replica: str  # its address
+    cancel: Callable[[], None]
+
+
+@dataclass(slots=True)
+class Call:
+    """One attempt at a request. The router fills in the optional fields."""
+
+    request: Request
+    ingress: str  # the address to which tokens go
+    pull: Pull | None = None  # KV that the replica should fetch first
+    acceptance: Acceptance | None = None  # set after the call has been sent, so it never travels

@@ -1,0 +1,99 @@
+"""One ingress's view of the Engine replicas, and its choice between them. Imports no Ray."""
+
+import time
+from collections.abc import Mapping, Set
+from typing import ClassVar
+
+from warmkv.deployments.messages import Call, Profile
+from warmkv.deployments.rules.report import Report
+from warmkv.deployments.rules.routing import Route, Router
+from warmkv.deployments.rules.transfers import plan_pull
+from warmkv.deployments.transfer_limits import pull_limits
+from warmkv.engine.core.request import TokenLimits
+from warmkv.engine.core.token_chain import TokenChain
+from warmkv.engine.model.spec import ModelSpec
+from warmkv.engine.settings import EngineSettings
+
+# Longer than Serve takes to notice that a replica is dead or unhealthy.
+SUSPECT_FOR_S = 10.0
+
+
+class Placer:
+    """Replicas go by their addresses. Everything here runs on the ingress's event loop."""
+
+    _current: ClassVar["Placer"]
+
+    def __init__(self, settings: EngineSettings, spec: ModelSpec) -> None:
+        assert settings.block_size
+        self._block_size = settings.block_size
+        self._spec = spec
+        self._router = Router()
+        self._reports: dict[str, Report | None] = {}
+        self._suspect_until: dict[str, float] = {}
+        self._routes: dict[str, Route] = {}  # by request id, from `rank` until `finish`
+        self.profiles: dict[str, Profile] = {}  # of the running replicas
+        # A pool that is sized as a share of memory is known only once a replica has reported it.
+        longest = settings.max_model_len or spec.context_limit
+        pool_tokens = (settings.kv_cache_tokens or 0) // self._block_size * self._block_size
+        self.limits = self._limits(min(longest, pool_tokens or longest))
+        Placer._current = self
+
+    @classmethod
+    def of_process(cls) -> "Placer":
+        """For the router, which Serve makes with no way to hand it an object."""
+        return cls._current
+
+    def update(self, replicas: Mapping[str, tuple[Profile, Report | None]]) -> None:
+        # While the model is being changed, some replicas would misread this ingress's token ids.
+        self.profiles = {
+            address: profile
+            for address, (profile, _) in replicas.items()
+            if profile.checkpoint == self._spec.checkpoint
+        }
+        self._reports = {address: replicas[address][1] for address in self.profiles}
+        self._suspect_until = {
+            address: until for address, until in self._suspect_until.items() if address in replicas
+        }
+        if self.profiles:
+            self.limits = self._limits(min(it.max_model_len for it in self.profiles.values()))
+
+    def suspect(self, address: str) -> None:
+        """Keep requests from a replica that lost one. Its cache would attract the retry."""
+        self._suspect_until[address] = time.monotonic() + SUSPECT_FOR_S
+
+    def rank(self, call: Call, candidates: Set[str]) -> list[str]:
+        """Order the candidates that may serve `call`, and count it as placed on the first."""
+        now, request = time.monotonic(), call.request
+        reports = {
+            address: report
+            for address, report in self._reports.items()
+            if address in candidates and self._suspect_until.get(address, now) <= now
+        }
+        if not reports:
+            return []
+        self._router.forget(request.id)  # Serve asks again when no replica accepted
+        tokens = request.prompt[:]
+        tokens.extend(request.output)
+        chain = TokenChain(tokens, self._block_size, request.salt)
+        route = self._routes[request.id] = self._router.route(chain, reports, now)
+        best = route.ranked[0]
+        self._router.place(request.id, route, best, now)
+        call.pull = plan_pull(route, best, pull_limits(self.profiles[best].kv_bytes_per_token))
+        return route.ranked
+
+    def confirm(self, call: Call) -> None:
+        """A replica has accepted `call`, and it may not be the first choice."""
+        assert call.acceptance
+        route, replica = self._routes.get(call.request.id), call.acceptance.replica
+        if route and replica != route.ranked[0]:
+            self._router.place(call.request.id, route, replica, time.monotonic())
+
+    def finish(self, call: Call) -> None:
+        self._routes.pop(call.request.id, None)
+        if call.acceptance:
+            self._router.finish(call.request.id)
+        else:
+            self._router.forget(call.request.id)
+
+    def _limits(self, max_model_len: int) -> TokenLimits:
+        return TokenLimits(self._spec.vocab_size, max_model_len, self._spec.end_tokens)

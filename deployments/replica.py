@@ -1,0 +1,145 @@
+"""The Engine deployment: one engine, its step loop, and its links to the rest of the fleet."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ray import serve
+
+from warmkv.deployments.api.contract import OverloadedError
+from warmkv.deployments.controller import ENGINE, deployment_states
+from warmkv.deployments.logs import show_logs
+from warmkv.deployments.messages import Call, Profile
+from warmkv.deployments.outbox import Outbox
+from warmkv.deployments.rules.report import Report, Reporter
+from warmkv.deployments.settings import ServerSettings
+from warmkv.deployments.side_channel import ChannelError, SideChannel
+from warmkv.deployments.transfers import Transfers
+from warmkv.engine.core.engine import Engine
+from warmkv.engine.core.request import Request, Update
+from warmkv.engine.errors import RequestError, StartupError
+from warmkv.engine.grammar import GrammarCompiler
+from warmkv.engine.loop import STUCK_AFTER_S, EngineFailedError, EngineLoop
+from warmkv.engine.model.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from warmkv.engine.startup import LoadedEngine
+
+logger = logging.getLogger(__name__)
+
+
+class Replica:
+    """Serve calls the public methods. It sends traffic only after `__init__` has returned."""
+
+    stuck_after_s = STUCK_AFTER_S
+    _is_serving = False
+
+    async def __init__(self, settings: ServerSettings, spec: ModelSpec) -> None:  # type: ignore[misc]
+        # This brings in torch, which the processes that merely name this class can do without.
+        from warmkv.deployments.block_copier import BlockCopier
+
+        show_logs()
+        try:
+            loaded = await asyncio.to_thread(self.load, settings, spec)
+        except StartupError as error:
+            logger.error("This replica cannot start. %s", error)
+            raise
+        self._app = serve.get_replica_context().app_name
+        self._queue_timeout_s = settings.queue_timeout_s
+        self._compile_grammar = GrammarCompiler(spec)
+        self._reporter = Reporter(loaded.engine.scheduler, time.monotonic())
+        self._outbox = Outbox(self._send_tokens)
+        self.loop = EngineLoop(
+            loaded.engine,
+            self._outbox.deliver,
+            self._outbox.fail,
+            observe=self._reporter.observe,
+            stuck_after_s=self.stuck_after_s,
+        )
+        copier = BlockCopier(self.loop, loaded.cache, settings, spec)
+        self.profile = Profile(
+            spec.checkpoint,
+            loaded.device_name,
+            loaded.engine.scheduler.limits.max_model_len,
+            copier.bytes_per_token,
+        )
+        self.channel = SideChannel(self)
+        self.transfers = Transfers(self.channel, self.loop, copier, self._reporter)
+        await self.transfers.warm_start(await self._siblings())
+        self._is_serving = True
+
+    def load(self, settings: ServerSettings, spec: ModelSpec) -> "LoadedEngine":
+        from warmkv.engine.startup import load_engine
+
+        return load_engine(settings, spec)
+
+    async def generate(self, call: Call) -> Exception | None:
+        """Lasts until the ingress has the whole answer. Cancelling it aborts the request.
+
+        A foreseen failure is returned, since Serve would log one that is raised as a fault.
+        """
+        request = call.request
+        outcome = self._outbox.open(request.id, call.ingress)
+        try:
+            await self.transfers.prepare(request, call.pull)
+            await self._add(request)
+            await asyncio.wait([outcome], timeout=self._queue_timeout_s)
+            if not outcome.done() and await self.loop.run(_never_ran(request.id)):
+                return OverloadedError(f"The request waited {self._queue_timeout_s:g} s in vain.")
+            return await outcome
+        except (RequestError, EngineFailedError) as error:
+            return error
+        finally:
+            self._outbox.close(request.id)
+            self.loop.call(lambda engine: engine.scheduler.abort(request.id))
+
+    async def check_health(self) -> None:
+        self.loop.check_health()
+
+    async def record_replica_metadata(self) -> dict[str, Profile]:
+        return {"profile": self.profile}
+
+    async def record_routing_stats(self) -> dict[str, Report]:
+        return {"report": await self.loop.run(lambda _: self._reporter.report())}
+
+    async def record_autoscaling_stats(self) -> dict[str, Any]:
+        signals = await self.loop.run(lambda _: self._reporter.signals(time.monotonic()))
+        return signals._asdict()
+
+    async def __del__(self) -> None:
+        """Serve awaits this once the replica's requests have ended."""
+        if self._is_serving:
+            self._is_serving = False
+            await self.transfers.hand_off(await self._siblings())
+
+    async def _add(self, request: Request) -> None:
+        constraint = None
+        if request.grammar is not None:
+            constraint = await asyncio.to_thread(self._compile_grammar, request.grammar)
+
+        def add(engine: Engine) -> None:
+            self._reporter.acknowledge(request.id)
+            engine.scheduler.add(request, constraint)
+
+        await self.loop.run(add)
+
+    async def _send_tokens(self, ingress: str, streams: list[list[Update]]) -> None:
+        await self.channel.tell(ingress, "receive_tokens", self.channel.address, streams)
+
+    async def _siblings(self) -> list[str]:
+        """The other replicas that take traffic: neither starting nor leaving."""
+        try:
+            engines = (await deployment_states(self._app)).get(ENGINE)
+        except ChannelError:
+            return []
+        return [it for it in engines.running if it != self.channel.address] if engines else []
+
+
+def _never_ran(request_id: str) -> Callable[[Engine], bool]:
+    def check(engine: Engine) -> bool:
+        sequence = engine.scheduler.sequences.get(request_id)
+        return sequence is not None and sequence.cached_tokens is None
+
+    return check

@@ -1,0 +1,157 @@
+"""Moves KV between replicas: for a request, from a leaving replica, and to a new one.
+
+In all three the receiver pulls, one parcel at a time. A transfer that fails or runs out of time
+keeps the parcels that have arrived, and costs only the recomputation of the rest.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Iterable
+from typing import TYPE_CHECKING, Any
+
+from warmkv.deployments.rules.report import Report, Reporter
+from warmkv.deployments.rules.transfers import (
+    CachedPrefixes,
+    Pull,
+    plan_hand_off,
+    plan_warm_start,
+)
+from warmkv.deployments.side_channel import SideChannel, replica_name
+from warmkv.deployments.transfer_limits import (
+    BULK_DEADLINE_S,
+    MAX_PULLS,
+    PULL_DEADLINE_S,
+    bulk_limits,
+)
+from warmkv.engine.core.request import Request
+from warmkv.engine.core.token_chain import TokenChain
+from warmkv.engine.loop import EngineLoop
+
+if TYPE_CHECKING:
+    from warmkv.deployments.block_copier import BlockCopier, Parcel
+
+logger = logging.getLogger(__name__)
+
+
+class Transfers:
+    """Siblings reach this object as the `transfers` of the side channel's target."""
+
+    def __init__(
+        self, channel: SideChannel, loop: EngineLoop, copier: BlockCopier, reporter: Reporter
+    ) -> None:
+        self._channel = channel
+        self._loop = loop
+        self._copier = copier
+        self._reporter = reporter
+        self._bulk_limits = bulk_limits(copier.bytes_per_token)
+        self._pulls: dict[asyncio.Task[None], TokenChain] = {}  # under way, for requests
+        self.blocks_received = 0
+
+    async def prepare(self, request: Request, pull: Pull | None) -> None:
+        """Fetch what the router suggests, or wait for a pull that brings the same prefix."""
+        if not (pull or self._pulls):
+            return
+        tokens = request.prompt[:]
+        tokens.extend(request.output)
+        coming = [
+            task
+            for task, chain in self._pulls.items()
+            if chain.salt == request.salt and chain.tokens == tokens[: len(chain.tokens)]
+        ]
+        if pull and not coming and len(self._pulls) < MAX_PULLS:
+            chain = TokenChain(tokens[: pull.tokens], self._copier.block_size, request.salt)
+            task = asyncio.create_task(self._pull_in_time(pull.holder, [chain], PULL_DEADLINE_S))
+            self._pulls[task] = chain
+            task.add_done_callback(self._pulls.pop)
+            coming.append(task)
+        if coming:
+            await asyncio.wait(coming)
+
+    async def warm_start(self, siblings: list[str]) -> None:
+        """Take the siblings' hottest prefixes."""
+
+        async def take(sibling: str) -> None:
+            async with _best_effort(f"A warm start from {replica_name(sibling)}", BULK_DEADLINE_S):
+                chains = await self._ask(sibling, "hottest", await self._report(), len(siblings))
+                await self._pull(sibling, chains)
+
+        await asyncio.gather(*map(take, siblings))
+        if self.blocks_received:
+            logger.info("Took %d KV blocks from other replicas.", self.blocks_received)
+
+    async def hand_off(self, siblings: list[str]) -> None:
+        """Have the siblings pull this replica's most valuable prefixes."""
+        reports: dict[str, Report] = {}
+
+        async def consult(sibling: str) -> None:
+            async with _best_effort(f"A hand-off to {replica_name(sibling)}", PULL_DEADLINE_S):
+                reports[sibling] = await self._ask(sibling, "report")
+
+        async def give(sibling: str, chains: list[TokenChain]) -> None:
+            async with _best_effort(f"A hand-off to {replica_name(sibling)}", BULK_DEADLINE_S):
+                await self._ask(sibling, "accept", self._channel.address, chains)
+                logger.info("Handed %d prefixes to %s.", len(chains), replica_name(sibling))
+
+        await asyncio.gather(*map(consult, siblings))
+        if reports:
+            moves = plan_hand_off(await self._prefixes(), reports, self._bulk_limits)
+            gifts: dict[str, list[TokenChain]] = {}
+            for move in moves:
+                gifts.setdefault(move.receiver, []).append(move.chain)
+            await asyncio.gather(*map(give, gifts, gifts.values()))
+
+    async def answer(self, origin: object, question: str, *arguments: Any) -> Any:
+        """Serve a sibling's `_ask`."""
+        if origin != self._copier.origin:
+            raise ValueError("The replicas differ in model or cache format.")
+        return await getattr(self, f"_{question}")(*arguments)
+
+    async def _ask(self, sibling: str, question: str, *arguments: Any) -> Any:
+        message = (self._copier.origin, question, *arguments)
+        return await self._channel.ask(
+            sibling, "transfers.answer", *message, timeout_s=BULK_DEADLINE_S
+        )
+
+    async def _report(self) -> Report:
+        return await self._loop.run(lambda _: self._reporter.report())
+
+    async def _hottest(self, joiner: Report, siblings: int) -> list[TokenChain]:
+        prefixes = await self._prefixes()
+        return await asyncio.to_thread(
+            plan_warm_start, prefixes, joiner, siblings, self._bulk_limits
+        )
+
+    async def _accept(self, leaver: str, chains: list[TokenChain]) -> None:
+        await self._pull_in_time(leaver, chains, BULK_DEADLINE_S)
+
+    async def _parcel(self, chain: TokenChain, start: int) -> Parcel | None:
+        return await self._copier.read(chain, start)
+
+    async def _prefixes(self) -> CachedPrefixes:
+        return await self._loop.run(lambda engine: CachedPrefixes(engine.scheduler.pool))
+
+    async def _pull_in_time(self, holder: str, chains: list[TokenChain], deadline_s: float) -> None:
+        async with _best_effort(f"A pull from {replica_name(holder)}", deadline_s):
+            await self._pull(holder, chains)
+
+    async def _pull(self, holder: str, chains: Iterable[TokenChain]) -> None:
+        for chain in chains:
+            held = await self._copier.held_blocks(chain)
+            while held < len(chain.hashes):
+                parcel: Parcel | None = await self._ask(holder, "parcel", chain, held)
+                if parcel is None or not await self._copier.write(chain, parcel):
+                    break
+                self.blocks_received += parcel.stop - parcel.start
+                held = parcel.stop
+
+
+@contextlib.asynccontextmanager
+async def _best_effort(what: str, deadline_s: float) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(deadline_s):
+            yield
+    except Exception as error:
+        logger.warning("%s stopped early: %r", what, error)

@@ -1,0 +1,144 @@
+"""`warmkv serve`: the application of serve_config.yaml, on a Ray cluster of its own."""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from warmkv.cli.flags import add_setting_flags, given_settings
+from warmkv.deployments.api.keys import ApiKeys
+from warmkv.deployments.settings import RAY_ENVIRONMENT, ServerSettings
+from warmkv.engine.errors import StartupError
+from warmkv.engine.model.spec import ModelSpec
+
+APP = "warmkv"
+DRAIN_S = 10.0
+POLL_S = 0.2
+
+_PRIVATE_CLUSTER = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps the node on 127.0.0.1
+}
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="Where to listen. Default: 127.0.0.1.")
+    parser.add_argument("--port", type=int, default=8000, help="Default: 8000.")
+    add_setting_flags(parser, ServerSettings)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    settings = ServerSettings.parse(given_settings(arguments, ServerSettings))
+    host, port = arguments.host, arguments.port
+    ApiKeys.load(settings)  # so that a bad file is reported at once
+    _check_address(host, port)
+    for name, value in (RAY_ENVIRONMENT | _PRIVATE_CLUSTER).items():
+        os.environ.setdefault(name, value)
+
+    with _own_processes(), contextlib.suppress(KeyboardInterrupt):
+        _start(settings, host, port)
+        authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        print(f"WarmKV is ready: {settings.model_name} at http://{authority}/v1", flush=True)
+        try:
+            threading.Event().wait()
+        except KeyboardInterrupt:
+            _drain()
+
+
+def _check_address(host: str, port: int) -> None:
+    if not 0 < port < 2**16:
+        raise StartupError(f"--port must be from 1 to 65535, not {port}.")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        raise StartupError(f"Cannot listen on {host} port {port}: {error.strerror}.") from error
+
+
+def _start(settings: ServerSettings, host: str, port: int) -> None:
+    import ray
+    from ray import serve
+
+    from warmkv.deployments.app import assemble
+
+    # Reading the spec imports transformers, which takes as long as Ray's start.
+    with ThreadPoolExecutor(1) as reader:
+        spec = reader.submit(_read_spec, settings)
+        ray.init(address="local", include_dashboard=False, logging_level="warning")
+        _interrupt_on_signals()  # Ray has put in a handler of its own
+        if spec.done():
+            spec.result()
+        serve.start(
+            http_options={"host": host, "port": port},
+            logging_config={"enable_access_log": False, "log_level": "WARNING"},
+        )
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    on_gpus = settings.device == "cuda" or (settings.device == "auto" and gpus)
+    if on_gpus and gpus < (needed := max(1, settings.min_replicas)):
+        raise StartupError(f"Each replica needs a GPU: {needed} wanted, {gpus} found.")
+    target = serve.RunTarget(assemble(settings, spec.result()), name=APP)
+    serve.run_many(
+        [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
+    )
+    asyncio.run(_until_running())
+
+
+def _read_spec(settings: ServerSettings) -> ModelSpec:
+    from warmkv.engine.model.config import read_spec
+
+    return read_spec(settings)
+
+
+async def _until_running() -> None:
+    """Ends at the first failure, where Serve itself would try again and again."""
+    from warmkv.deployments.controller import deployment_states
+
+    while True:
+        states = (await deployment_states(APP)).values()
+        for state in states:
+            if state.failure:
+                raise StartupError(state.failure)
+        if states and all(len(state.running) >= state.wanted for state in states):
+            return
+        await asyncio.sleep(POLL_S)
+
+
+def _drain() -> None:
+    from ray import serve
+
+    print(f"Stopping. Running requests get {DRAIN_S:g} s to finish.", flush=True)
+    stopping = threading.Thread(target=serve.delete, args=[APP], daemon=True)
+    stopping.start()
+    stopping.join(DRAIN_S)
+
+
+@contextlib.contextmanager
+def _own_processes() -> Iterator[None]:
+    """End every process that the block started, however it is left."""
+    _interrupt_on_signals()
+    try:
+        yield
+    finally:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        import ray
+
+        # Ray ends its daemons, but leaves their workers to notice that by themselves.
+        descendants = psutil.Process().children(recursive=True)
+        ray.shutdown()
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def _interrupt_on_signals() -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.default_int_handler)

@@ -1,6 +1,7 @@
 """Fills in the settings whose defaults depend on the device and the model. Imports no torch."""
 
 import dataclasses
+import importlib.util
 import os
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -20,6 +21,9 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 _KV_CACHE_FRACTION = {"cpu": 0.25, "cuda": 0.9}
 _CGROUP = Path("/sys/fs/cgroup")
 
+FLASH_ATTN_BLOCK_SIZE = 256  # its pages must be a multiple of this
+MAX_GPU_HEAD_SIZE = 128
+
 
 def settle(settings: S, spec: ModelSpec, device: Literal["cpu", "cuda"]) -> S:
     """Choose, once for a whole fleet, all that its engines and its router must agree on."""
@@ -28,10 +32,46 @@ def settle(settings: S, spec: ModelSpec, device: Literal["cpu", "cuda"]) -> S:
             f"max_model_len is {settings.max_model_len}, "
             f"but the model's limit is {spec.context_limit}."
         )
+    if device == "cuda":
+        settings = _settle_gpu(settings, spec)
     chosen = {name: getattr(settings, name) or value for name, value in _DEFAULTS[device].items()}
     if settings.kv_cache_tokens is None:
         chosen["kv_cache_fraction"] = settings.kv_cache_fraction or _KV_CACHE_FRACTION[device]
     return dataclasses.replace(settings, device=device, **chosen)
+
+
+def _settle_gpu(settings: S, spec: ModelSpec) -> S:
+    if spec.head_size > MAX_GPU_HEAD_SIZE:
+        raise StartupError(
+            f"The model's head size is {spec.head_size}; on a GPU the limit is {MAX_GPU_HEAD_SIZE}."
+        )
+    chosen: dict[str, Any] = {"dtype": settings.dtype}
+    if settings.dtype == "auto":
+        chosen["dtype"] = "float16" if spec.dtype == "float16" else "bfloat16"
+    if settings.kv_cache_dtype not in ("auto", chosen["dtype"]):
+        raise StartupError(
+            f"On a GPU the KV pool has the precision of 'dtype', here {chosen['dtype']}, "
+            f"so 'kv_cache_dtype' cannot be {settings.kv_cache_dtype}."
+        )
+    backend, obstacle = settings.attention_backend, _flash_attn_obstacle(settings, spec)
+    if backend == "auto":
+        is_installed = importlib.util.find_spec("flash_attn") is not None
+        backend = "flash-attn" if is_installed and not obstacle else "triton"
+    if backend == "flash-attn":
+        if obstacle:
+            raise StartupError(f"Setting 'attention_backend' is flash-attn, which {obstacle}.")
+        chosen["block_size"] = settings.block_size or FLASH_ATTN_BLOCK_SIZE
+    return dataclasses.replace(settings, attention_backend=backend, **chosen)
+
+
+def _flash_attn_obstacle(settings: EngineSettings, spec: ModelSpec) -> str | None:
+    if settings.exact:
+        return "cannot give 'exact' answers"
+    if (settings.block_size or 0) % FLASH_ATTN_BLOCK_SIZE:
+        return f"needs a 'block_size' of {FLASH_ATTN_BLOCK_SIZE} or more"
+    if spec.head_size % 8:
+        return f"needs a head size that is a multiple of 8, not {spec.head_size}"
+    return None
 
 
 def context_length(settings: EngineSettings, spec: ModelSpec, pool_tokens: int) -> int:

@@ -1,20 +1,19 @@
 """Builds an engine from settings: kernels, weights, the pool, and a warm-up."""
 
 import logging
-from array import array
 from dataclasses import dataclass
 
 import torch
 
 from warmkv.engine.core.block_pool import BlockPool
 from warmkv.engine.core.engine import Engine
-from warmkv.engine.core.request import Request, TokenLimits
-from warmkv.engine.core.sampling_params import SamplingParams
+from warmkv.engine.core.request import TokenLimits
 from warmkv.engine.core.scheduler import Scheduler
-from warmkv.engine.defaults import available_cores, available_memory_bytes, context_length, settle
+from warmkv.engine.defaults import context_length, settle
 from warmkv.engine.errors import StartupError
-from warmkv.engine.execution.inputs import StepInputs
+from warmkv.engine.execution.devices import Cpu, Device, Gpu
 from warmkv.engine.execution.kv_cache import CacheFormat, KVCache
+from warmkv.engine.execution.rehearsal import rehearse
 from warmkv.engine.execution.runner import Runner
 from warmkv.engine.model.decoder import Decoder
 from warmkv.engine.model.loader import CheckpointWeights, WeightSource
@@ -40,50 +39,62 @@ def load_engine(
     weights: WeightSource | None = None,
 ) -> LoadedEngine:
     """`kernels` and `weights` default to the device's and the checkpoint's."""
-    if settings.device == "cuda":
-        raise StartupError("There are no GPU kernels.")
-    settings = settle(settings, spec, "cpu")
-    assert settings.block_size
-    assert settings.max_num_seqs
-    assert settings.max_num_batched_tokens
-    threads = settings.threads or available_cores()
-    kernels = kernels or _cpu_kernels(threads)
-    step_tokens, block_size = settings.max_num_batched_tokens, settings.block_size
-    decoder = Decoder(spec, weights or CheckpointWeights(spec, settings), kernels, step_tokens)
-
-    dtype = torch.float32 if settings.kv_cache_dtype == "float32" else torch.float16
-    shapes = kernels.page_shapes(decoder.heads, block_size)
-    form = CacheFormat(spec.layers, block_size, *shapes, dtype)
-    blocks = _pool_blocks(settings, form, available_memory_bytes())
-    limits = TokenLimits(
-        spec.vocab_size, context_length(settings, spec, blocks * block_size), spec.end_tokens
-    )
-    scheduler = Scheduler(
-        BlockPool(blocks, block_size, caching=settings.enable_prefix_caching),
-        limits,
-        max_sequences=settings.max_num_seqs,
-        max_step_tokens=step_tokens,
-    )
-    cache = KVCache(form, blocks, kernels.device)
-    inputs = StepInputs(
-        step_tokens, scheduler.max_sequences, -(-limits.max_model_len // block_size)
-    )
-    runner = Runner(decoder, cache, inputs, scheduler.max_sequences)
-    _warm_up(runner, scheduler)
-    device_name = f"cpu ({threads} threads)"
+    on_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
+    settings = settle(settings, spec, "cuda" if on_gpu else "cpu")
+    device = (Gpu if on_gpu else Cpu)(settings, kernels)
+    try:
+        loaded = _load(settings, spec, device, weights or CheckpointWeights(spec, settings))
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"Model {spec.checkpoint.name!r} does not fit in the free memory of {device.name}. "
+            "Lower kv_cache_fraction, max_num_batched_tokens or max_num_seqs, "
+            "or use quantized weights (quantization: int8)."
+        ) from error
+    pool = loaded.engine.scheduler.pool
     logger.info(
         "Loaded %s on %s, with a KV pool of %d tokens.",
         spec.checkpoint.name,
-        device_name,
-        blocks * block_size,
+        device.name,
+        len(pool.blocks) * pool.block_size,
     )
-    return LoadedEngine(Engine(scheduler, runner), cache, device_name)
+    return loaded
 
 
-def _cpu_kernels(threads: int) -> Kernels:
-    from warmkv.kernels.cpu.backend import CpuKernels
+def _load(
+    settings: EngineSettings, spec: ModelSpec, device: Device, weights: WeightSource
+) -> LoadedEngine:
+    assert settings.block_size
+    assert settings.max_num_seqs
+    assert settings.max_num_batched_tokens
+    kernels, block_size = device.kernels, settings.block_size
+    step_tokens = settings.max_num_batched_tokens
+    sequences = min(settings.max_num_seqs, step_tokens)
+    longest = min(settings.max_model_len or settings.kv_cache_tokens or 2**31, spec.context_limit)
+    decoder = Decoder(spec, weights, kernels, step_tokens, longest)
+    device.check_kernels(spec, block_size)
+    form = CacheFormat(
+        spec.layers, block_size, *kernels.page_shapes(decoder.heads, block_size), device.kv_dtype
+    )
 
-    return CpuKernels(threads)
+    def run_largest_step() -> Runner:
+        trial = Runner(decoder, KVCache(form, 0, kernels.device), device, sequences, longest)
+        rehearse(trial, tokens=step_tokens, sequences=sequences, max_length=longest)
+        return trial
+
+    blocks = _pool_blocks(settings, form, device.free_bytes(run_largest_step))
+    longest = context_length(settings, spec, blocks * block_size)
+    scheduler = Scheduler(
+        BlockPool(blocks, block_size, caching=settings.enable_prefix_caching),
+        TokenLimits(spec.vocab_size, longest, spec.end_tokens),
+        max_sequences=sequences,
+        max_step_tokens=step_tokens,
+    )
+    runner = Runner(decoder, KVCache(form, blocks, kernels.device), device, sequences, longest)
+    if device.overlaps:
+        runner.record_decode_steps()  # a capture would wait for the step in flight
+    for tokens in (min(2, step_tokens), 1):  # both kinds of step, so that no user waits for a JIT
+        rehearse(runner, tokens=tokens, sequences=1, max_length=longest)
+    return LoadedEngine(Engine(scheduler, runner), runner.cache, device.name)
 
 
 def _pool_blocks(settings: EngineSettings, form: CacheFormat, free_bytes: int) -> int:
@@ -98,16 +109,3 @@ def _pool_blocks(settings: EngineSettings, form: CacheFormat, free_bytes: int) -
             f"free. Set kv_cache_tokens under {free_bytes // form.block_bytes * form.block_size}."
         )
     return blocks
-
-
-def _warm_up(runner: Runner, scheduler: Scheduler) -> None:
-    """Run every kernel once, on a pool of its own, so that no user waits for a compiler."""
-    pool = BlockPool(len(scheduler.pool.blocks[:4]), scheduler.pool.block_size, caching=False)
-    limits = TokenLimits(scheduler.limits.vocab_size, min(4, scheduler.limits.max_model_len))
-    rehearsal = Scheduler(pool, limits, max_sequences=1, max_step_tokens=scheduler.max_step_tokens)
-    prompt = array("i", [0] * (limits.max_model_len // 2))
-    rehearsal.add(Request(id="warm-up", prompt=prompt, params=SamplingParams(logprobs=1)))
-    while plan := rehearsal.schedule():
-        for update in rehearsal.commit(plan, runner.launch(plan)()):
-            if update.error:
-                raise StartupError(f"The model failed its warm-up. {update.error}")

@@ -29,8 +29,9 @@ class CacheFormat:
 class KVCache:
     def __init__(self, form: CacheFormat, blocks: int, device: torch.device) -> None:
         self.format = form
+        self.spare_page = blocks  # in no block, for rows whose KV nobody wants
         self.keys, self.values = (
-            torch.empty(form.layers, blocks, *shape, dtype=form.dtype, device=device)
+            torch.empty(form.layers, blocks + 1, *shape, dtype=form.dtype, device=device)
             for shape in (form.key_shape, form.value_shape)
         )
         self.layers = [

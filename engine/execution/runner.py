@@ -1,87 +1,161 @@
-"""Runs a step plan on a device."""
+"""Runs a step plan on a device.
+
+`launch` only queues work and reads nothing back. The function that it returns waits once, for the
+whole step, and then reads the results. On a CPU the work is simply done by then.
+"""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from warmkv.engine.core.engine import PendingResults
-from warmkv.engine.core.request import TokenLogprobs
+from warmkv.engine.core.engine import DeviceLostError, PendingResults
 from warmkv.engine.core.sequence import Chunk, ChunkResult
+from warmkv.engine.execution.devices import Device
 from warmkv.engine.execution.inputs import StepInputs
 from warmkv.engine.execution.kv_cache import KVCache
-from warmkv.engine.execution.sampler import NOT_FINITE, sample, score
+from warmkv.engine.execution.sampler import NOT_FINITE, PendingScores, Sampler
 from warmkv.engine.model.decoder import Decoder
-from warmkv.kernels.interface import Batch
 
 
 class Runner:
-    overlaps = False
-
     def __init__(
-        self, decoder: Decoder, cache: KVCache, inputs: StepInputs, max_sequences: int
+        self, decoder: Decoder, cache: KVCache, device: Device, max_sequences: int, max_length: int
     ) -> None:
         self.decoder = decoder
         self.cache = cache
-        self._kernels = decoder.kernels
-        self._inputs = inputs
-        self._logits = torch.empty(
-            max_sequences, decoder.spec.vocab_size, device=self._kernels.device
+        self.overlaps = device.overlaps
+        self._kernels = kernels = decoder.kernels
+        self._device = device
+        max_pages = -(-max_length // cache.format.block_size)
+        self._inputs = StepInputs(
+            device, len(decoder.hidden), max_sequences, max_pages, cache.spare_page
         )
+        self._logits = torch.empty(max_sequences, decoder.spec.vocab_size, device=kernels.device)
+        self._sampler = Sampler(kernels, device, max_sequences)
+        self._sampled_rows: dict[str, int] = {}  # by request id, in the step last launched
+        self._decode_sizes = device.decode_sizes(max_sequences)
         self._decode_steps: dict[int, Callable[[], None]] = {}  # recorded, by batch size
 
+    def record_decode_steps(self) -> None:
+        """Record every size now, for a device where that is too slow to do at first use."""
+        for size in reversed(self._decode_sizes):  # the smaller fit in the largest's temporaries
+            self._inputs.load([], size)
+            self._decode_step(size)
+
     def launch(self, plan: list[Chunk]) -> PendingResults:
-        batch = self._inputs.load(plan)
-        only_decodes = batch.longest_query == 1 and all(
-            chunk.samples and chunk.sequence.prompt_logprobs is None for chunk in plan
+        only_decodes = all(
+            chunk.stop - chunk.start == 1
+            and chunk.samples
+            and chunk.sequence.prompt_logprobs is None
+            for chunk in plan
         )
-        results = self._decode(plan, batch) if only_decodes else self._run_mixed(plan, batch)
-        return lambda: results
+        try:
+            read = self._decode(plan) if only_decodes else self._run_mixed(plan)
+            fence = self._device.fence()
+        except torch.AcceleratorError as error:
+            raise DeviceLostError(str(error)) from error
 
-    def _decode(self, plan: list[Chunk], batch: Batch) -> list[ChunkResult]:
-        decoder, logits = self.decoder, self._logits[: len(plan)]
+        def wait() -> list[ChunkResult]:
+            try:
+                fence()
+            except RuntimeError as error:
+                raise DeviceLostError(str(error)) from error
+            return read()
 
-        def step() -> None:
-            decoder.forward(batch, self.cache.layers)
-            decoder.head.multiply(logits, decoder.hidden[: len(plan)])
+        return wait
 
-        if len(plan) not in self._decode_steps:
-            self._decode_steps[len(plan)] = self._kernels.record(step)
-        self._decode_steps[len(plan)]()
-        return sample(self._kernels, logits, plan)
+    def _decode(self, plan: list[Chunk]) -> PendingResults:
+        size = self._decode_sizes[bisect_left(self._decode_sizes, len(plan))]
+        self._load(plan, size)
+        self._decode_step(size)()
+        return self._sampler.sample(self._logits[: len(plan)], plan)
 
-    def _run_mixed(self, plan: list[Chunk], batch: Batch) -> list[ChunkResult]:
+    def _decode_step(self, size: int) -> Callable[[], None]:
+        if size not in self._decode_steps:
+            # `step` must not refer to the runner, or only the collector could free the pool.
+            decoder, layers, logits = self.decoder, self.cache.layers, self._logits[:size]
+            batch = self._inputs.batch(size, size, 1)
+
+            def step() -> None:
+                decoder.forward(batch, layers)
+                decoder.head.multiply(logits, decoder.hidden[:size])
+
+            self._decode_steps[size] = self._kernels.record(step)
+        return self._decode_steps[size]
+
+    def _run_mixed(self, plan: list[Chunk]) -> PendingResults:
+        lengths = [chunk.stop - chunk.start for chunk in plan]
+        ends = list(accumulate(lengths))
+        self._load(plan, len(plan))
+        batch = self._inputs.batch(ends[-1], len(plan), max(lengths))
         self._kernels.run(lambda: self.decoder.forward(batch, self.cache.layers))
-        hidden = self.decoder.hidden[: len(batch.token_ids)]
-        ends = list(accumulate(chunk.stop - chunk.start for chunk in plan))
-        results = [ChunkResult() for _ in plan]
-        if sampling := [index for index, chunk in enumerate(plan) if chunk.samples]:
-            logits = self._project(hidden[[ends[index] - 1 for index in sampling]])
-            drawn = sample(self._kernels, logits, [plan[index] for index in sampling])
-            for index, result in zip(sampling, drawn, strict=True):
-                results[index] = result
-        for chunk, end, result in zip(plan, ends, results, strict=True):
-            if chunk.sequence.prompt_logprobs is not None:
-                rows = hidden[end - (chunk.stop - chunk.start) : end]
-                result.prompt_logprobs = self._score_prompt(chunk, rows)
-                if not all(math.isfinite(entry.logprob) for entry in result.prompt_logprobs):
-                    result.error = NOT_FINITE
-        return results
 
-    def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> list[TokenLogprobs]:
+        hidden = self.decoder.hidden
+        drawn: PendingResults = list
+        if sampling := [index for index, chunk in enumerate(plan) if chunk.samples]:
+            last_rows = self._upload([ends[index] - 1 for index in sampling])
+            logits = self._project(hidden.index_select(0, last_rows))
+            drawn = self._sampler.sample(logits, [plan[index] for index in sampling])
+        scored = {
+            index: self._score_prompt(chunk, hidden[ends[index] - lengths[index] : ends[index]])
+            for index, chunk in enumerate(plan)
+            if chunk.sequence.prompt_logprobs is not None
+        }
+
+        def read() -> list[ChunkResult]:
+            results = [ChunkResult() for _ in lengths]
+            for index, result in zip(sampling, drawn(), strict=True):
+                results[index] = result
+            for index, pieces in scored.items():
+                results[index].prompt_logprobs = scores = [s for piece in pieces for s in piece()]
+                if not all(math.isfinite(entry.logprob) for entry in scores):
+                    results[index].error = NOT_FINITE
+            return results
+
+        return read
+
+    def _load(self, plan: list[Chunk], sequences: int) -> None:
+        self._inputs.load(plan, sequences)
+        if self.overlaps:
+            self._feed_sampled_tokens(plan)
+            sampling = (chunk.sequence.request.id for chunk in plan if chunk.samples)
+            self._sampled_rows = {request_id: row for row, request_id in enumerate(sampling)}
+
+    def _feed_sampled_tokens(self, plan: list[Chunk]) -> None:
+        """Give chunks that were planned ahead their input, which the host does not have yet."""
+        ends = accumulate(chunk.stop - chunk.start for chunk in plan)
+        moves = [
+            (self._sampled_rows[chunk.sequence.request.id], end - 1)
+            for chunk, end in zip(plan, ends, strict=True)
+            if chunk.start == len(chunk.sequence.tokens)
+        ]
+        if moves:
+            rows, places = self._device.upload(np.array(moves, np.int64).T)
+            tokens = self._sampler.tokens.index_select(0, rows)
+            # A failed row holds no token. What is computed from this stand-in is dropped.
+            tokens.clamp_(max=self.decoder.spec.vocab_size - 1)
+            self._inputs.token_ids.index_copy_(0, places, tokens)
+
+    def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> list[PendingScores]:
         request, most_rows = chunk.sequence.request, len(self._logits)
-        following = request.prompt[chunk.start + 1 : chunk.stop + 1]
-        scores = []
+        following = request.prompt[chunk.start + 1 : chunk.stop + 1].tolist()
+        pieces = []
         for first in range(0, len(following), most_rows):
-            tokens = torch.tensor(following[first : first + most_rows], device=hidden.device)
+            tokens = self._upload(following[first : first + most_rows])
             logits = self._project(hidden[first : first + len(tokens)])
             alternatives = [request.params.prompt_logprobs or 0] * len(tokens)
-            scores += score(self._kernels, logits, tokens, alternatives)
-        return scores
+            pieces.append(self._sampler.score(logits, tokens, alternatives))
+        return pieces
 
     def _project(self, hidden: Tensor) -> Tensor:
         logits = self._logits[: len(hidden)]
         self.decoder.head.multiply(logits, hidden)
         return logits
+
+    def _upload(self, indices: list[int]) -> Tensor:
+        return self._device.upload(np.array(indices, np.int64))

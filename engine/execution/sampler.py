@@ -1,20 +1,30 @@
-"""From logits to tokens and logprobs. A row's result never depends on the other rows."""
+"""From logits to tokens and logprobs. A row's result never depends on the other rows.
+
+Each method queues its work on the device and returns a function that reads the results. Call that
+only after a fence, and let it read nothing of a sequence: the scheduler has moved on by then.
+"""
 
 import math
 import struct
+from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
+from warmkv.engine.core.engine import PendingResults
 from warmkv.engine.core.request import TokenLogprobs
 from warmkv.engine.core.sampling_params import MAX_LOGPROBS
 from warmkv.engine.core.sequence import Chunk, ChunkResult
+from warmkv.engine.execution.devices import Device
 from warmkv.engine.execution.logit_rules import apply_rules
 from warmkv.kernels.interface import Kernels
 
 NOT_FINITE = "The model produced no usable logits for this request."
 GREEDY_BELOW_TEMPERATURE = 1e-5
+
+PendingScores = Callable[[], list[TokenLogprobs]]
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
@@ -23,56 +33,66 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (bits >> 40) / 2**24  # 24 bits are exact in float32, and so stay under 1
 
 
-def sample(kernels: Kernels, logits: Tensor, chunks: list[Chunk]) -> list[ChunkResult]:
-    """Draw each chunk's next token from its row of `logits`, which this overwrites."""
-    wanted = [chunk.sequence.request.params.logprobs for chunk in chunks]
-    reported = [row for row, alternatives in enumerate(wanted) if alternatives is not None]
-    raw_logits = logits[reported] if reported else logits
-    results = [ChunkResult() for _ in chunks]
-    for row, chunk in enumerate(chunks):
-        try:
-            apply_rules(logits, row, chunk)
-        except ValueError as error:
-            results[row].error = str(error)
+class Sampler:
+    def __init__(self, kernels: Kernels, device: Device, max_sequences: int) -> None:
+        self._kernels = kernels
+        self._device = device
+        # The last draw, by row. It stays on the device for a step that is launched ahead.
+        self.tokens = torch.zeros(max_sequences, dtype=torch.int32, device=kernels.device)
 
-    tokens = torch.empty(len(chunks), dtype=torch.int32, device=logits.device)
-    controls = torch.tensor([_controls(chunk) for chunk in chunks], dtype=torch.float32)
-    kernels.sample(tokens, logits, controls.to(logits.device))
-    for result, token in zip(results, tokens.tolist(), strict=True):
-        if token < logits.shape[1]:
-            result.token = token
-        else:
-            result.error = result.error or NOT_FINITE
-    if reported:
-        chosen = tokens[reported].clamp(max=logits.shape[1] - 1)
-        counts = [wanted[row] or 0 for row in reported]
-        for row, entry in zip(reported, score(kernels, raw_logits, chosen, counts), strict=True):
-            results[row].logprobs = entry
-            if not math.isfinite(entry.logprob):
-                results[row].error = NOT_FINITE
-    return results
+    def sample(self, logits: Tensor, chunks: list[Chunk]) -> PendingResults:
+        """Draw each chunk's next token from its row of `logits`, which this overwrites."""
+        device, vocab_size = self._device, logits.shape[1]
+        reported = {
+            row: alternatives
+            for row, chunk in enumerate(chunks)
+            if (alternatives := chunk.sequence.request.params.logprobs) is not None
+        }
+        if reported:
+            rows = device.upload(np.array(list(reported), np.int64))
+            raw_logits = logits.index_select(0, rows)
+        errors = apply_rules(device, logits, chunks)
+        tokens = self.tokens[: len(chunks)]
+        controls = np.array([_controls(chunk) for chunk in chunks], np.float32)
+        self._kernels.sample(tokens, logits, device.upload(controls))
+        drawn = device.download(tokens)
+        scores: PendingScores = list
+        if reported:
+            chosen = tokens.index_select(0, rows).clamp_(max=vocab_size - 1)
+            scores = self.score(raw_logits, chosen, list(reported.values()))
 
+        def read() -> list[ChunkResult]:
+            results = [
+                ChunkResult(token) if token < vocab_size else ChunkResult(error=NOT_FINITE)
+                for token in drawn.tolist()
+            ]
+            for row, entry in zip(reported, scores(), strict=True):
+                results[row].logprobs = entry
+                if not math.isfinite(entry.logprob):
+                    results[row].error = NOT_FINITE
+            for row, error in errors.items():
+                results[row].error = error
+            return results
 
-def score(
-    kernels: Kernels, logits: Tensor, tokens: Tensor, alternatives: list[int]
-) -> list[TokenLogprobs]:
-    """The logprob of each row's token, and of as many of its likeliest as the row asks for."""
-    normalizers = logits.new_empty(len(logits), 1)
-    kernels.log_sum_exp(normalizers.view(-1), logits)
-    own = (logits.gather(1, tokens.long()[:, None]) - normalizers).view(-1)
-    # Always the same k, because the order in which `topk` lists ties may depend on it.
-    top = logits.topk(min(MAX_LOGPROBS, logits.shape[1]) if any(alternatives) else 0)
-    rows = zip(
-        own.tolist(),
-        top.indices.tolist(),
-        (top.values - normalizers).tolist(),
-        alternatives,
-        strict=True,
-    )
-    return [
-        TokenLogprobs(logprob, tuple(zip(ids[:count], values, strict=False)))
-        for logprob, ids, values, count in rows
-    ]
+        return read
+
+    def score(self, logits: Tensor, tokens: Tensor, alternatives: list[int]) -> PendingScores:
+        """The logprob of each row's token, and of as many of its likeliest as the row asks for."""
+        normalizers = logits.new_empty(len(logits), 1)
+        self._kernels.log_sum_exp(normalizers.view(-1), logits)
+        own = (logits.gather(1, tokens.long()[:, None]) - normalizers).view(-1)
+        # Always the same k, because the order in which `topk` lists ties may depend on it.
+        top = logits.topk(min(MAX_LOGPROBS, logits.shape[1]) if any(alternatives) else 0)
+        parts = [self._device.download(p) for p in (own, top.indices, top.values - normalizers)]
+
+        def read() -> list[TokenLogprobs]:
+            rows = zip(*(part.tolist() for part in parts), alternatives, strict=True)
+            return [
+                TokenLogprobs(logprob, tuple(zip(ids[:count], values, strict=False)))
+                for logprob, ids, values, count in rows
+            ]
+
+        return read
 
 
 def _controls(chunk: Chunk) -> tuple[float, ...]:

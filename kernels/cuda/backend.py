@@ -1,0 +1,107 @@
+"""`Kernels` for an NVIDIA GPU. Calls are queued on the current stream, and none waits for it.
+
+Temporaries come from torch's caching allocator, or from the graphs' shared pool when recorded.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from warmkv.kernels.cuda import rowwise, sampling
+from warmkv.kernels.cuda.attention import TritonAttention
+from warmkv.kernels.cuda.flash import FlashAttention
+from warmkv.kernels.cuda.product import Matrix
+from warmkv.kernels.interface import Batch, Heads, Pages
+from warmkv.kernels.weights import Weight
+
+
+class WeightFormat(NamedTuple):
+    """What decides the code that a product runs."""
+
+    bits: int
+    group_size: int
+    scale_dtype: torch.dtype | None  # None for dense weights
+    has_bias: bool
+
+
+@dataclass(frozen=True)
+class CudaLinear:
+    matrix: Matrix
+    bias: Tensor | None
+    exact: bool
+
+    def multiply(self, out: Tensor, x: Tensor) -> None:
+        # Logits go to Triton too, which stores its float32 sums without rounding them to 16 bits.
+        if self.exact or self.matrix.scales is not None or out.dtype != x.dtype:
+            self.matrix.multiply(out, x, self.bias, exact=self.exact)
+        elif self.bias is None:
+            torch.mm(x, self.matrix.data.T, out=out)
+        else:
+            torch.addmm(self.bias, x, self.matrix.data.T, out=out)
+
+    def lookup(self, out: Tensor, token_ids: Tensor) -> None:
+        self.matrix.lookup(out, token_ids)
+
+
+@dataclass(frozen=True)
+class CudaGatedLinear:
+    gate_up: CudaLinear
+
+    def multiply(self, out: Tensor, x: Tensor) -> None:
+        both = out.new_empty(len(out), 2 * out.shape[1])
+        self.gate_up.multiply(both, x)
+        rowwise.silu_multiply(out, both)
+
+
+class CudaKernels:
+    add_norm = staticmethod(rowwise.add_norm)
+    rotate_and_store = staticmethod(rowwise.rotate_and_store)
+    sample = staticmethod(sampling.sample)
+    log_sum_exp = staticmethod(sampling.log_sum_exp)
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, *, flash: bool = False, exact: bool = False
+    ) -> None:
+        assert not (flash and exact)
+        self.device = device
+        self.dtype = dtype
+        self.exact = exact
+        self.attention = FlashAttention() if flash else TritonAttention(exact)
+        self.formats: set[WeightFormat] = set()  # of the weights so far, for the guard
+        self._graph_pool: Any = None  # graphs never run side by side, so they share temporaries
+
+    def linear(self, weight: Weight, bias: Tensor | None = None) -> CudaLinear:
+        matrix = Matrix.upload(weight, self.device, self.dtype)
+        if bias is not None:
+            bias = bias.to(self.device, self.dtype, copy=True)
+        scale_dtype = None if matrix.scales is None else matrix.scales.dtype
+        self.formats.add(
+            WeightFormat(matrix.bits, matrix.group_size, scale_dtype, bias is not None)
+        )
+        return CudaLinear(matrix, bias, self.exact)
+
+    def gated_linear(self, gate_up: Weight, bias: Tensor | None = None) -> CudaGatedLinear:
+        return CudaGatedLinear(self.linear(gate_up, bias))
+
+    def page_shapes(self, heads: Heads, page_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return (page_size, heads.kv, heads.size), (page_size, heads.kv, heads.size)
+
+    def attend(
+        self, out: Tensor, qkv: Tensor, heads: Heads, pages: Pages, batch: Batch, window: int | None
+    ) -> None:
+        self.attention(out, qkv, heads, pages, batch, window)
+
+    def run(self, calls: Callable[[], None]) -> None:
+        calls()
+
+    def record(self, calls: Callable[[], None]) -> Callable[[], None]:
+        """Also runs `calls` once: a capture may not load kernels or set cuBLAS up."""
+        calls()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
+            calls()
+        self._graph_pool = graph.pool()
+        return graph.replay

@@ -1,0 +1,45 @@
+"""Paged attention by flash-attn 2, which splits keys by the batch's shape and so is never exact."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from warmkv.kernels.interface import Batch, Heads, Pages
+
+
+class FlashAttention:
+    name = "flash-attn"
+
+    def __init__(self) -> None:
+        """Raises `ImportError` if flash-attn is missing, or was built for another torch."""
+        import flash_attn
+
+        self._library = flash_attn
+
+    def __call__(
+        self, out: Tensor, qkv: Tensor, heads: Heads, pages: Pages, batch: Batch, window: int | None
+    ) -> None:
+        queries = qkv.view(len(qkv), -1, heads.size)[:, : heads.query]
+        # The mask is aligned at the bottom right: a sequence's last query sees all of its keys.
+        shared = {
+            "block_table": batch.page_table,
+            "causal": True,
+            "window_size": (window - 1, 0) if window else (-1, -1),
+        }
+        if batch.longest_query == 1:
+            attended = self._library.flash_attn_with_kvcache(
+                *(queries[:, None], pages.keys, pages.values),
+                cache_seqlens=batch.positions + 1,
+                **shared,
+            )
+        else:
+            lengths = batch.positions.index_select(0, batch.query_starts[1:] - 1) + 1
+            attended = self._library.flash_attn_varlen_func(
+                *(queries, pages.keys, pages.values),
+                cu_seqlens_q=batch.query_starts,
+                cu_seqlens_k=functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0)),
+                max_seqlen_q=batch.longest_query,
+                max_seqlen_k=batch.page_table.shape[1] * pages.page_size,  # only a bound
+                **shared,
+            )
+        out.view(attended.shape).copy_(attended)

@@ -1,9 +1,15 @@
 """The real model that tests use, and tiny random ones."""
 
+import json
+from pathlib import Path
+
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL_DATA = Path(__file__).parents[1] / "model" / "data"
+TINY_AWQ = MODEL_DATA / "autoawq"  # 4 bits in groups of 128; 301 tokens; a context of 8,192
 
 # No size is a multiple of a kernel's tile.
 TINY = {
@@ -34,3 +40,17 @@ def save_tiny_model(folder, model_type="llama", dtype=torch.float32, **config):
     model.config.dtype = dtype
     model.config.save_pretrained(folder)
     return model.eval()
+
+
+def edit_config(folder, *, remove=(), **changes):
+    path = folder / "config.json"
+    kept = {key: value for key, value in json.loads(path.read_text()).items() if key not in remove}
+    path.write_text(json.dumps(kept | changes))
+
+
+def edit_tensors(folder, edit):
+    """Let `edit` change the dictionary of a checkpoint's tensors."""
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    edit(tensors)
+    save_file(tensors, path)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warmkv.engine.model.formats.codes import groups_of, read_group_size, read_scales, unpack_words
+from warmkv.engine.model.formats.codes import groups_of, read_group_size, unpack_words
 from warmkv.engine.model.options import require
 from warmkv.engine.model.spec import Packing
 from warmkv.engine.model.tensor_files import TensorFiles
@@ -40,7 +40,7 @@ def unpack(files: TensorFiles, module: str, shape: tuple[int, int], packing: Pac
 
     return Quantized(
         codes=codes("qweight", inputs),
-        scales=read_scales(files, f"{module}.scales", (groups, outputs)).T.contiguous(),
+        scales=files.read(f"{module}.scales", (groups, outputs)).T.contiguous(),
         zeros=codes("qzeros", groups),
         bits=packing.bits,
         group_size=group_size,

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from warmkv.engine.model.options import unsupported
-from warmkv.engine.model.tensor_files import TensorFiles
 
 GROUP_STEP = 32  # the kernels' groups are multiples of this
 
@@ -24,11 +23,6 @@ def groups_of(inputs: int, group_size: int | None) -> tuple[int, int]:
     """How many groups a row has, and their size."""
     size = group_size or -(-inputs // GROUP_STEP) * GROUP_STEP
     return -(-inputs // size), size
-
-
-def read_scales(files: TensorFiles, name: str, shape: tuple[int, int]) -> Tensor:
-    scales = files.read(name, shape)
-    return scales.half() if scales.dtype == torch.float32 else scales
 
 
 def unpack_words(words: Tensor, dim: int, bits: int, slots: Iterable[int]) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warmkv.engine.model.formats.codes import groups_of, read_group_size, read_scales, unpack_words
+from warmkv.engine.model.formats.codes import groups_of, read_group_size, unpack_words
 from warmkv.engine.model.options import require, unsupported
 from warmkv.engine.model.spec import Packing
 from warmkv.engine.model.tensor_files import TensorFiles
@@ -19,7 +19,7 @@ TENSORS = ["weight_packed", "weight_scale", "weight_shape", "weight_zero_point"]
 _OPTIONS = {
     "format": ("pack-quantized",),
     "kv_cache_scheme": (None,),
-    "sparsity_config": (None, {}),
+    "moe_sparsity_config": (None, {}),
     "transform_config": (None, {}),
 }
 _SCHEME_OPTIONS = {
@@ -38,6 +38,8 @@ _WEIGHT_OPTIONS = {
 
 def read_config(config: dict[str, Any]) -> Packing:
     require(config, _OPTIONS, "quantization_config.")
+    sparsity = config.get("sparsity_config") or {}
+    require(sparsity, {"format": (None, "dense")}, "quantization_config.sparsity_config.")
     schemes = config.get("config_groups") or {}
     packings = {_read_scheme(name, scheme) for name, scheme in schemes.items()}
     if len(packings) != 1:
@@ -76,7 +78,7 @@ def unpack(files: TensorFiles, module: str, shape: tuple[int, int], packing: Pac
     middle = torch.full((outputs, groups), 2 ** (packing.bits - 1), dtype=torch.uint8)
     return Quantized(
         codes=codes("weight_packed", inputs, dim=1),
-        scales=read_scales(files, f"{module}.weight_scale", (outputs, groups)),
+        scales=files.read(f"{module}.weight_scale", (outputs, groups)),
         zeros=codes("weight_zero_point", groups, dim=0) if packing.has_zeros else middle,
         bits=packing.bits,
         group_size=group_size,

@@ -1,0 +1,165 @@
+"""Each family and option against transformers, on tiny random checkpoints."""
+
+import json
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.support.engines import build_engine, make_request, run_requests
+from tests.support.logits import load_decoder, logits_of, open_weights
+from tests.support.models import edit_config, edit_tensors, save_tiny_model
+
+TOKENS = torch.randint(301, (100,), generator=torch.Generator().manual_seed(0))
+TOLERANCE = 3e-4
+ORIGINAL = {"original_max_position_embeddings": 64}
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | ORIGINAL
+YARN = {"factor": 8.0} | ORIGINAL
+WINDOW = {"sliding_window": 21}  # no multiple of the block size
+ALTERNATE = {"layer_types": ["sliding_attention", "full_attention"]} | WINDOW
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **parameters}}
+
+
+MODELS = {
+    "llama 2": ("llama", torch.float16, {"num_key_value_heads": 6}),
+    "llama 3.2": (
+        "llama",
+        torch.bfloat16,
+        rope("llama3", **LLAMA3) | {"tie_word_embeddings": True, "head_dim": 16},
+    ),
+    "llama with biases": ("llama", torch.float32, {"attention_bias": True, "mlp_bias": True}),
+    "llama with linear scaling": ("llama", torch.float32, rope("linear", factor=4.0)),
+    "qwen2": ("qwen2", torch.bfloat16, {"tie_word_embeddings": True, "num_key_value_heads": 1}),
+    "qwen2 with yarn": ("qwen2", torch.float32, rope("yarn", **YARN)),
+    "qwen2 with its window off": ("qwen2", torch.float32, WINDOW | {"max_window_layers": 0}),
+    "qwen2 with a late window": (
+        "qwen2",
+        torch.float16,
+        WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", torch.bfloat16, {"head_dim": 128}),
+    "qwen3 with every option": (
+        "qwen3",
+        torch.float32,
+        rope("yarn", **YARN, beta_fast=8.0, attention_factor=1.3)
+        | ALTERNATE
+        | {"head_dim": 20, "attention_bias": True, "use_sliding_window": True},
+    ),
+    "mistral": ("mistral", torch.bfloat16, WINDOW),
+    "mistral with no window": ("mistral", torch.float16, {"sliding_window": None, "head_dim": 32}),
+    "ministral": ("ministral", torch.float32, ALTERNATE | {"head_dim": 12}),
+}
+
+
+@torch.no_grad()
+def assert_same_logits(folder, reference):
+    expected = reference(TOKENS[None]).logits[0]
+    assert (logits_of(load_decoder(folder), TOKENS) - expected).abs().max() < TOLERANCE
+
+
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_a_model_agrees_with_transformers_cold_and_from_the_cache(tmp_path, name):
+    model_type, dtype, config = MODELS[name]
+    reference = save_tiny_model(tmp_path, model_type, dtype, **config)
+    assert_same_logits(tmp_path, reference)
+
+    engine = build_engine(tmp_path, kv_cache_dtype="float32", max_num_batched_tokens=37)
+    for length, cached in (70, 0), (100, 64):
+        prompt = TOKENS[:length].tolist()
+        [updates] = run_requests(engine, [make_request(prompt, max_tokens=30, logprobs=1)])
+        answer = torch.tensor([update.token for update in updates])
+        whole = torch.cat([TOKENS[:length], answer])
+        expected = reference(whole[None]).logits[0, length - 1 : -1].log_softmax(dim=1)
+        assert updates[0].cached_tokens == cached
+        assert [update.logprobs.logprob for update in updates] == pytest.approx(
+            expected.gather(1, answer[:, None])[:, 0].tolist(), abs=TOLERANCE
+        )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "written"),
+    [
+        ("llama", {"rope_scaling": None, "pretraining_tp": 1}),
+        ("llama", {"rope_theta": 500000, "rope_scaling": {"rope_type": "llama3"} | LLAMA3}),
+        ("llama", {"rope_theta": 20000.0, "rope_scaling": {"type": "linear", "factor": 2}}),
+        ("qwen2", {"rope_theta": 1e6, "rope_scaling": {"type": "yarn"} | YARN}),
+        ("qwen2", WINDOW | {"use_sliding_window": False, "max_window_layers": 0}),
+        ("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
+        ("mistral", WINDOW | {"rope_theta": 1e6}),
+        ("mistral", ALTERNATE | {"head_dim": 12}),
+    ],
+)
+def test_a_config_as_transformers_4_wrote_it_means_the_same(tmp_path, model_type, written):
+    save_tiny_model(tmp_path, model_type, torch.float16)
+    newer = ["rope_parameters", "dtype", "head_dim", "layer_types", "attention_bias", "mlp_bias"]
+    edit_config(tmp_path, remove=newer, torch_dtype="float16", **written)
+    assert open_weights(tmp_path)[0].dtype == "float16"
+    assert_same_logits(tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32"))
+
+
+def test_shards_are_those_of_the_index_whatever_else_the_folder_holds(tmp_path):
+    reference = save_tiny_model(tmp_path / "whole")
+    reference.save_pretrained(tmp_path, max_shard_size="40KB")
+    assert len(list(tmp_path.glob("model-*.safetensors"))) > 5
+    for stray in "consolidated.safetensors", "model-00001-of-00099.safetensors":
+        (tmp_path / stray).write_text("left by another export")
+    assert_same_logits(tmp_path, reference)
+
+
+@pytest.mark.parametrize("keeps_embeddings", [True, False])
+def test_tied_embeddings_may_be_stored_as_the_head(tmp_path, keeps_embeddings):
+    reference = save_tiny_model(tmp_path, tie_word_embeddings=True)
+
+    def store_as_head(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+        if not keeps_embeddings:
+            del tensors["model.embed_tokens.weight"]
+
+    edit_tensors(tmp_path, store_as_head)
+    assert_same_logits(tmp_path, reference)
+
+
+def test_an_old_export_with_rotary_buffers_and_a_byte_order_mark_loads(tmp_path):
+    reference = save_tiny_model(tmp_path)
+    buffers = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(6)}
+    edit_tensors(tmp_path, lambda tensors: tensors.update(buffers))
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert_same_logits(tmp_path, reference)
+
+
+def test_yarn_added_as_qwen_instructs_lengthens_the_context(llama):
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    edit_config(llama, rope_scaling=scaling)
+    assert open_weights(llama)[0].context_limit == 2048
+
+
+@pytest.mark.parametrize(
+    ("generation", "expected"),
+    [({"eos_token_id": [7, 9]}, {7, 9}), ({"eos_token_id": 0}, {0}), ({}, {2}), (None, {2})],
+)
+def test_end_tokens_are_the_generation_configs_or_else_the_models(llama, generation, expected):
+    (llama / "generation_config.json").unlink()
+    if generation is not None:
+        (llama / "generation_config.json").write_text(json.dumps(generation))
+    assert open_weights(llama)[0].end_tokens == expected
+
+
+def test_a_replica_loads_a_spec_without_transformers(tmp_path):
+    save_tiny_model(tmp_path, "qwen2", **rope("yarn", **YARN))
+    program = """
+import pickle, sys
+spec = pickle.load(sys.stdin.buffer)
+assert "torch" not in sys.modules
+import warmkv.engine.model.decoder
+assert "transformers" not in sys.modules
+"""
+    spec = pickle.dumps(open_weights(tmp_path)[0])
+    subprocess.run([sys.executable, "-c", program], input=spec, check=True)

@@ -1,0 +1,101 @@
+"""Quantized checkpoints against their own libraries' results, and int8 on load."""
+
+import hashlib
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.engines import assert_clean, build_engine, make_request, run_requests
+from tests.support.logits import load_decoder, logits_of, open_weights
+from tests.support.models import MODEL_DATA, TINY_AWQ, save_tiny_model
+from tests.support.pool_turnover import FULL_SIZE, turn_pool_over
+from warmkv.engine.model import tensor_files
+from warmkv.engine.model.formats import int8
+
+PACKED = {"autoawq": 4, "w4a16": 4, "w4a16_asymmetric": 4, "w8a16_rows": 8}
+
+
+@pytest.mark.parametrize(("name", "bits"), PACKED.items())
+def test_unpacked_weights_equal_the_librarys_bit_for_bit(name, bits):
+    _, weights = open_weights(MODEL_DATA / name)
+    expected = json.loads((MODEL_DATA / name / "expected.json").read_text())
+    assert len(expected) >= 7
+    for module, matrix in expected.items():
+        outputs, inputs = matrix["shape"]
+        weight = weights.matrix({module: outputs}, inputs)
+        assert weight.bits == bits
+        digest = hashlib.sha256(weight.dequantize().contiguous().numpy().tobytes())
+        assert digest.hexdigest() == matrix["sha256"], module
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_logits_agree_with_transformers_on_the_librarys_weights(name):
+    expected = load_file(MODEL_DATA / name / "expected.safetensors")
+    logits = logits_of(load_decoder(MODEL_DATA / name), expected["tokens"])
+    assert (logits - expected["logits"]).abs().max() < 3e-4
+
+
+@pytest.mark.parametrize("magnitude", [0, 1e-7, 1e-3, 1, 1e4])
+@pytest.mark.parametrize("inputs", [1, 72, 256, 600])
+def test_int8_is_within_half_a_step_of_every_weight(magnitude, inputs):
+    weight = magnitude * torch.randn(9, inputs, generator=torch.Generator().manual_seed(0))
+    weight[0], weight[1] = weight[0].abs(), -weight[1].abs()
+    quantized = int8.quantize(weight)
+    step = 2 * weight.abs().amax(dim=1, keepdim=True) / 255
+    assert ((quantized.dequantize() - weight).abs() <= 0.501 * step + 2**-24).all()
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "mistral"])
+@torch.no_grad()
+def test_an_int8_model_is_its_rounded_weights_in_every_matrix(tmp_path, monkeypatch, model_type):
+    monkeypatch.setattr(tensor_files, "_SLICE_ELEMENTS", 1000)
+    config = {"tie_word_embeddings": model_type == "qwen2", "intermediate_size": 300}
+    reference = save_tiny_model(tmp_path, model_type, torch.bfloat16, **config)
+    for parameter in reference.parameters():
+        if parameter.ndim == 2:
+            parameter.copy_(int8.quantize(parameter).dequantize())
+    tokens = torch.arange(0, 301, 5)
+    logits = logits_of(load_decoder(tmp_path, quantization="int8"), tokens)
+    assert (logits - reference(tokens[None]).logits[0]).abs().max() < 3e-4
+
+
+def test_int8_rounds_only_what_a_4_bit_checkpoint_left_dense():
+    _, weights = open_weights(TINY_AWQ, quantization="int8")
+    assert weights.matrix({"model.embed_tokens": 301}, 128).bits == 8
+    assert weights.matrix({"model.layers.0.mlp.down_proj": 128}, 256).bits == 4
+
+
+@pytest.mark.parametrize("name", [*PACKED, "int8"])
+def test_a_quantized_answer_is_the_same_alone_batched_cached_and_preempted(saved_llama, name):
+    model, settings = MODEL_DATA / name, {}
+    if name == "int8":
+        model, settings = saved_llama, {"quantization": "int8"}
+    generator = torch.Generator().manual_seed(0)
+    shared = torch.randint(40, (50,), generator=generator).tolist()
+    prompts = [shared + torch.randint(40, (n,), generator=generator).tolist() for n in range(1, 9)]
+
+    def answers(engine, prompts):
+        params = {"temperature": 1, "max_tokens": 40, "logprobs": 3}
+        updates = run_requests(engine, [make_request(prompt, **params) for prompt in prompts])
+        assert_clean(engine)
+        return [[(update.token, update.logprobs) for update in each] for each in updates]
+
+    plain = build_engine(model, enable_prefix_caching=False, threads=1, **settings)
+    alone = [answers(plain, [prompt])[0] for prompt in prompts]
+    tight = build_engine(model, kv_cache_tokens=256, max_num_batched_tokens=23, **settings)
+    assert answers(tight, prompts) == alone
+    assert answers(tight, prompts[::-1]) == alone[::-1]
+    assert tight.scheduler.preemptions > 0
+
+
+def test_a_4_bit_model_keeps_serving_while_its_full_pool_turns_over_twenty_times():
+    engine = build_engine(TINY_AWQ, **FULL_SIZE)
+    served = turn_pool_over(engine, audit_every=100)
+    fresh = build_engine(TINY_AWQ, enable_prefix_caching=False, **FULL_SIZE)
+    hits = [(request, updates) for request, updates in served if updates[0].cached_tokens][-3:]
+    again = run_requests(fresh, [request for request, _ in hits])
+    assert len(hits) == 3
+    for (_, updates), expected in zip(hits, again, strict=True):
+        assert [update.token for update in updates] == [update.token for update in expected]

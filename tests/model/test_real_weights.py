@@ -1,0 +1,59 @@
+"""SmolLM2-135M-Instruct against transformers in float32. `pytest -s` prints the figures."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.logits import load_decoder, logits_of, perplexity
+from tests.support.models import MODEL_DATA, SMOL
+from warmkv.engine.model.checkpoint import Checkpoint
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return Checkpoint.find(SMOL).folder(with_weights=True)
+
+
+@pytest.fixture(scope="module")
+def tokens(folder):
+    text = (MODEL_DATA / "alice.txt").read_text()
+    return torch.tensor(AutoTokenizer.from_pretrained(folder).encode(text)[:2000])
+
+
+@pytest.fixture(scope="module")
+def expected(folder, tokens):
+    with torch.no_grad():
+        return AutoModelForCausalLM.from_pretrained(folder, dtype="float32")(tokens[None]).logits[0]
+
+
+@pytest.fixture(scope="module")
+def decoder():
+    return load_decoder(SMOL, threads=2)
+
+
+def compare(label, logits, expected, tokens):
+    """The greatest difference of a logit, and the relative rise in perplexity."""
+    error = (logits - expected).abs_().max().item()
+    before, after = perplexity(expected, tokens), perplexity(logits, tokens)
+    print(f"\n{label}: logits within {error:.2g}; perplexity {before:.4f} -> {after:.4f}")
+    return error, after / before - 1
+
+
+@pytest.mark.parametrize("length", [12, 2000])
+def test_with_a_float32_cache_every_logit_is_within_a_thousandth(decoder, tokens, expected, length):
+    logits = logits_of(decoder, tokens[:length])
+    assert len(logits) == length
+    error, _ = compare(f"float32 cache, {length}", logits, expected[:length], tokens[:length])
+    assert error < 1e-3
+
+
+def test_the_default_float16_cache_leaves_perplexity_as_it_is(decoder, tokens, expected):
+    _, rise = compare("float16 cache", logits_of(decoder, tokens, torch.float16), expected, tokens)
+    assert abs(rise) < 1e-3
+
+
+def test_int8_raises_perplexity_by_under_one_percent(tokens, expected):
+    logits = logits_of(load_decoder(SMOL, threads=2, quantization="int8"), tokens, torch.float16)
+    error, rise = compare("int8", logits, expected, tokens)
+    assert error > 0.1, "the weights were not rounded"
+    assert rise < 0.01

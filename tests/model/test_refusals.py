@@ -1,0 +1,168 @@
+"""What cannot be run as its makers meant is refused, in one line that names the cause."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.support.logits import load_decoder
+from tests.support.models import MODEL_DATA, edit_config, edit_tensors
+from warmkv.engine.errors import StartupError
+
+Q_PROJ = "model.layers.0.self_attn.q_proj"
+
+
+def refusal(model, **settings):
+    with pytest.raises(StartupError) as caught:
+        load_decoder(model, **settings)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"model_type": "mixtral"}, "mixtral"),
+        ({"model_type": "not-invented-yet"}, "not-invented-yet"),
+        ({"model_type": None, "architectures": None}, "model_type"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
+        ({"hidden_act": "gelu"}, 'hidden_act to "gelu"'),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "proportional"),
+        ({"rope_parameters": {"rope_type": "novel"}}, "novel"),
+        ({"rope_parameters": {"rope_type": "default", "mrope_section": [2, 4]}}, "mrope_section"),
+        ({"rope_scaling": {"factor": 2.0}}, "factor"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 2.0}}, "low_freq_factor"),
+        ({"rope_parameters": {"rope_theta": 0}}, "rope_theta"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        ({"is_causal": False}, "is_causal"),
+        ({"num_local_experts": 8}, "num_local_experts"),
+        ({"sliding_window": 8}, "sliding_window"),
+        ({"use_qk_norm": True}, "use_qk_norm"),
+        ({"model_type": "mistral", "mlp_bias": True}, "mlp_bias"),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window"),
+        ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 2}, "linear_attention"),
+        ({"dtype": "float8_e4m3fn"}, "float8_e4m3fn"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads"),
+        ({"head_dim": 11}, "head_dim"),
+        ({"hidden_size": "72"}, "hidden_size"),
+        ({"num_hidden_layers": None}, "num_hidden_layers"),
+        ({"rms_norm_eps": "small"}, "rms_norm_eps"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "gptq"),
+        ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "gemv"),
+        ({"quantization_config": {"quant_method": "awq", "backend": "llm-awq"}}, "llm-awq"),
+        ({"quantization_config": {"quant_method": "awq", "bits": 3}}, "bits to 3"),
+        ({"quantization_config": {"quant_method": "awq", "group_size": 16}}, "group_size to 16"),
+        # A config that disagrees with its tensors.
+        ({"num_hidden_layers": 1}, "model.layers.1."),
+        ({"num_hidden_layers": 3}, "model.layers.2."),
+        ({"intermediate_size": 96}, "gate_proj.weight' has shape (100, 72)"),
+        ({"attention_bias": True}, "q_proj.bias"),
+        ({"tie_word_embeddings": True}, "tie_word_embeddings"),
+    ],
+)
+def test_a_config_option_that_is_not_implemented_is_named(llama, changes, named):
+    edit_config(llama, **changes)
+    assert named in refusal(llama)
+
+
+@pytest.mark.parametrize(
+    ("section", "option", "value"),
+    [
+        ("top", "format", "float-quantized"),
+        ("top", "kv_cache_scheme", {"num_bits": 8}),
+        ("top", "transform_config", {"config_groups": {"u": {"type": "hadamard"}}}),
+        ("top", "sparsity_config", {"format": "sparse-24-bitmask"}),
+        ("top", "config_groups", {}),
+        ("scheme", "input_activations", {"num_bits": 8}),
+        ("weights", "actorder", "group"),
+        ("weights", "num_bits", 3),
+        ("weights", "strategy", "tensor"),
+    ],
+)
+def test_a_compressed_tensors_option_that_is_not_implemented_is_named(
+    tmp_path, section, option, value
+):
+    folder = shutil.copytree(MODEL_DATA / "w4a16", tmp_path / "model")
+    top = json.loads((folder / "config.json").read_text())["quantization_config"]
+    scheme = top["config_groups"]["group_0"]
+    {"top": top, "scheme": scheme, "weights": scheme["weights"]}[section][option] = value
+    edit_config(folder, quantization_config=top)
+    assert option in refusal(folder)
+
+
+def test_a_projection_left_dense_beside_quantized_ones_is_named(tmp_path):
+    folder = shutil.copytree(MODEL_DATA / "w4a16", tmp_path / "model")
+    edit_tensors(folder, lambda tensors: tensors.update({f"{Q_PROJ}.weight": torch.ones(128, 128)}))
+    assert f"{Q_PROJ}, " in refusal(folder)
+
+
+def test_a_models_own_code_is_never_run(llama):
+    (llama / "own.py").write_text(f"open({str(llama / 'ran')!r}, 'w')")
+    edit_config(llama, auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
+    assert "auto_map" in refusal(llama)
+    assert not (llama / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "named"),
+    [
+        (f"{Q_PROJ}.bias", torch.ones(72), "q_proj.bias"),
+        ("model.layers.0.self_attn.q_norm.weight", torch.ones(12), "q_norm"),
+        (f"{Q_PROJ}.weight", torch.ones(72, 72, dtype=torch.int8), "int8"),
+    ],
+)
+def test_a_tensor_that_the_config_does_not_explain_is_named(llama, name, tensor, named):
+    edit_tensors(llama, lambda tensors: tensors.update({name: tensor}))
+    assert named in refusal(llama)
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json", "model.safetensors"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: b"",
+        lambda content: content[: len(content) // 2],
+        lambda content: b"[]",
+        lambda content: b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
+    ],
+    ids=["empty", "cut", "list", "lfs pointer"],
+)
+def test_a_damaged_file_is_named(llama, file, damage):
+    (llama / file).write_bytes(damage((llama / file).read_bytes()))
+    assert str(llama / file) in refusal(llama)
+
+
+def test_a_folder_without_a_config_says_so(llama):
+    (llama / "config.json").unlink()
+    assert "has no config.json" in refusal(llama)
+
+
+def test_pickled_weights_are_not_loaded(llama):
+    (llama / "model.safetensors").rename(llama / "pytorch_model.bin")
+    assert "safetensors files only" in refusal(llama)
+
+
+@pytest.mark.parametrize(
+    ("index", "named"),
+    [
+        ({"weight_map": {"a": "model-00002-of-00002.safetensors"}}, "lacks the shard 'model-00002"),
+        ({"weight_map": {"a": "../other.safetensors"}}, "no safetensors file beside it"),
+        ({"metadata": {}}, "no weight_map"),
+    ],
+)
+def test_a_faulty_shard_index_is_named(llama, index, named):
+    (llama / "model.safetensors").rename(llama.parent / "other.safetensors")
+    (llama / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert named in refusal(llama)
+
+
+def test_a_path_that_is_not_a_model_folder_says_what_it_is(llama):
+    assert "is a file" in refusal(llama / "model.safetensors")
+    assert "neither a folder" in refusal(llama / "missing")
+    assert "is a folder, so it has no revision 'v2'" in refusal(llama, revision="v2")

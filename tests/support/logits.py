@@ -1,0 +1,50 @@
+"""A model's logits at every position, from the decoder on the CPU kernels."""
+
+import torch
+
+from warmkv.engine.model.config import read_spec
+from warmkv.engine.model.decoder import Decoder
+from warmkv.engine.model.loader import CheckpointWeights
+from warmkv.engine.settings import EngineSettings
+from warmkv.kernels.cpu.backend import CpuKernels
+from warmkv.kernels.interface import Batch, Pages
+
+PAGE_SIZE = 16
+STEP_TOKENS = 384
+
+
+def open_weights(model, **settings):
+    parsed = EngineSettings(model=str(model), **settings)
+    spec = read_spec(parsed)
+    return spec, CheckpointWeights(spec, parsed)
+
+
+def load_decoder(model, threads=1, **settings):
+    return Decoder(*open_weights(model, **settings), CpuKernels(threads), STEP_TOKENS)
+
+
+def logits_of(decoder, tokens, cache_dtype=torch.float32):
+    kernels, pages = decoder.kernels, -(-len(tokens) // PAGE_SIZE)
+    shapes = kernels.page_shapes(decoder.heads, PAGE_SIZE)
+    cache = [
+        Pages(*(torch.empty(pages, *shape, dtype=cache_dtype) for shape in shapes), PAGE_SIZE)
+        for _ in decoder.layers
+    ]
+    logits = torch.empty(len(tokens), decoder.spec.vocab_size)
+    for positions in torch.arange(len(tokens), dtype=torch.int32).split(STEP_TOKENS):
+        first, count = int(positions[0]), len(positions)
+        batch = Batch(
+            token_ids=tokens[positions].int(),
+            positions=positions,
+            sequence_ids=torch.zeros_like(positions),
+            query_starts=torch.tensor([0, count], dtype=torch.int32),
+            page_table=torch.arange(pages, dtype=torch.int32)[None],
+            longest_query=count,
+        )
+        decoder.forward(batch, cache)
+        decoder.head.multiply(logits[first : first + count], decoder.hidden[:count])
+    return logits
+
+
+def perplexity(logits, tokens):
+    return torch.nn.functional.cross_entropy(logits[:-1], tokens[1:]).exp().item()

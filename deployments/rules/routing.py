@@ -149,6 +149,10 @@ def _predict_match(hashes: list[int], report: Report | None, placements: list[Pl
 def _load_s(report: Report | None, placements: list[Placement], rates: Rates) -> float:
     """What a replica's other requests cost a new one."""
     load = report.load if report else Load()
+    if report and not report.rates:
+        # Its seconds are those of the default rates, which may be a hundred times too fast.
+        slower = rates.prefill_token_s / Rates().prefill_token_s
+        load = load._replace(prefill_s=load.prefill_s * slower, decode_s=load.decode_s * slower)
     if placements:
         load = Load(*map(sum, zip(load, *(placed.load for placed in placements), strict=True)))
     seconds = load.prefill_s + DECODE_STEPS * load.decode_s

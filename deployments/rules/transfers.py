@@ -12,8 +12,9 @@ from warmkv.engine.core.block_pool import Block, BlockPool
 from warmkv.engine.core.token_chain import TokenChain
 
 PULL_ADVANTAGE = 2  # a pull must be this many times quicker, since it may find the prefix gone
-HOT_USES = 3  # holders and branches that make a prefix a shared one
+HOT_USES = 3  # holders, or branches, that make a prefix a shared one
 MAX_PREFIXES = 1024
+HAND_OFF_SHARE = 2 / 3  # of a fair share
 JOIN_POOL_SHARE = 0.5
 
 
@@ -60,8 +61,11 @@ class CachedPrefixes:
     def __init__(self, pool: BlockPool) -> None:
         self._block_size = pool.block_size
         self._contents = {block: block.contents for block in pool.index.values() if block.contents}
-        shared = [block for block in self._contents if block.holders + block.children >= HOT_USES]
-        shared.sort(key=lambda block: block.holders + block.children, reverse=True)
+        hot = [it for it in self._contents if it.holders >= HOT_USES or it.children >= HOT_USES]
+        # A prefix that several requests hold is one prefix, which ends where they part.
+        holders_past = {self._contents[block].parent: block.holders for block in hot}
+        shared = [it for it in hot if it.children > 1 or holders_past.get(it) != it.holders]
+        shared.sort(key=lambda block: max(block.holders, block.children), reverse=True)
         leaves = [block for block in reversed(pool.cached) if not block.children]
         self._ends = (shared + leaves)[:MAX_PREFIXES]
 
@@ -86,11 +90,12 @@ def plan_hand_off(
 ) -> list[Move]:
     """What a leaving replica sends to whom, in order.
 
-    A full stayer gives up only the leaver's fair share of its pool: its own oldest prefixes are
-    worth no less than the leaver's oldest.
+    A full stayer gives up less of its pool than the leaver's fair share. What it takes counts as
+    just used, so the leaver's oldest prefixes would push out its own younger ones.
     """
+    share = HAND_OFF_SHARE / (len(stayers) + 1)
     room = {
-        name: max(report.free_tokens, report.pool_tokens // (len(stayers) + 1))
+        name: max(report.free_tokens, int(report.pool_tokens * share))
         for name, report in stayers.items()
     }
     return _plan_moves(prefixes, stayers, room, limits)

@@ -1,0 +1,85 @@
+"""What a routing decision and a replica's report cost, with pools of a million tokens.
+
+python benchmarks/routing.py
+"""
+
+import pickle
+import random
+import time
+from array import array
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import median, quantiles
+
+from warmkv.deployments.rules.report import Reporter
+from warmkv.deployments.rules.routing import Router
+from warmkv.deployments.rules.summary import CacheSummary
+from warmkv.deployments.rules.transfers import CachedPrefixes
+from warmkv.engine.core.block_pool import BlockPool
+from warmkv.engine.core.request import TokenLimits
+from warmkv.engine.core.scheduler import Scheduler
+from warmkv.engine.core.token_chain import TokenChain
+
+BLOCK_SIZE = 16
+POOL_BLOCKS = 65_536
+PROMPT_TOKENS = 32_000
+REPLICAS = 64
+UNREPORTED = 128  # placements that the router still counts
+
+_random = random.Random(0)
+
+
+def tokens(count: int) -> array:
+    return array("i", _random.randbytes(4 * count))
+
+
+def full_pool() -> BlockPool:
+    pool = BlockPool(POOL_BLOCKS, BLOCK_SIZE)
+    while pool.counts().free:
+        chain = TokenChain(tokens(256 * BLOCK_SIZE), BLOCK_SIZE)
+        lease = pool.acquire(chain, blocks=256, reusable=0)
+        assert lease is not None
+        pool.publish(lease, len(chain.tokens))
+        pool.release(lease)
+    return pool
+
+
+def show(name: str, action: Callable[[], object], repeats: int) -> None:
+    times_ms = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        action()
+        times_ms.append((time.perf_counter() - start) * 1000)
+    p95 = quantiles(times_ms, n=20)[-1]
+    print(f"{name:48} median {median(times_ms):6.2f} ms   p95 {p95:6.2f} ms")
+
+
+def main() -> None:
+    pool = full_pool()
+    limits = TokenLimits(2**31, PROMPT_TOKENS)
+    reporter = Reporter(Scheduler(pool, limits, max_sequences=256, max_step_tokens=2048), now=0)
+    prompt = tokens(PROMPT_TOKENS)
+    chain, report = TokenChain(prompt, BLOCK_SIZE), reporter.report()
+    # Each replica holds a different part of the prompt, and all placements share some of it.
+    reports = {
+        str(index): replace(report, summary=CacheSummary.of(pool.index, chain.hashes[: 31 * index]))
+        for index in range(REPLICAS)
+    }
+    router = Router(seed=0)
+    for index in range(UNREPORTED):
+        other = TokenChain(prompt[:4096] + tokens(4096), BLOCK_SIZE)
+        router.place(str(index), router.route(other, reports, 0), str(index % REPLICAS), 0)
+
+    def decide() -> None:
+        route = router.route(chain, reports, now=0)
+        router.place("request", route, route.ranked[0], now=0)
+        router.forget("request")
+
+    show(f"Route {PROMPT_TOKENS:,} tokens over {REPLICAS} replicas", decide, 1000)
+    show("Hash that prompt", lambda: TokenChain(prompt, BLOCK_SIZE), 200)
+    show(f"Make a report ({len(pickle.dumps(report)):,} bytes)", reporter.report, 100)
+    show("Snapshot the prefixes for a hand-off", lambda: CachedPrefixes(pool), 40)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+import json
+
+import pytest
+from matplotlib.image import imread
+
+from tests.support.traces import chat_rows, write_rows
+from warmkv.cli.main import main
+
+GOOD = {"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]}
+
+
+@pytest.fixture
+def trace(tmp_path):
+    return write_rows(tmp_path / "trace.jsonl", chat_rows(6, seconds=10))
+
+
+@pytest.fixture
+def simulate(capsys):
+    def run(*arguments, status=0):
+        assert main(["simulate", *map(str, arguments)]) == status
+        out, err = capsys.readouterr()
+        assert not (out if status else err)
+        return err if status else out
+
+    return run
+
+
+def test_json_is_all_that_is_printed_beside_a_chart_and_is_repeatable(simulate, trace, tmp_path):
+    printed = simulate(trace, "--replicas", 4, "--json", "--chart", tmp_path / "chart.png")
+    figures = json.loads(printed)
+
+    assert list(figures) == ["warmkv", "round_robin", "two_choices", "pooled"]
+    assert 0 < figures["round_robin"]["hit_rate"] < figures["warmkv"]["hit_rate"] < 1
+    assert (figures["pooled"]["requests"], figures["pooled"]["mean_replicas"]) == (20, 4)
+    assert imread(tmp_path / "chart.png").std() > 0
+    assert simulate(trace, "--replicas", 4, "--json") == printed
+
+
+def test_the_table_shows_the_chosen_policy_under_the_users_cost_model(simulate, tmp_path):
+    trace = write_rows(tmp_path / "one.jsonl", [GOOD])
+    _, row = simulate(trace, "--policy", "pooled", "--step-ms", 1000).splitlines()
+    assert row.split()[:4] == ["pooled", "0.0%", "1.02", "s"]
+
+
+def test_a_bom_blank_lines_crlf_epoch_times_and_disorder_change_nothing(simulate, trace):
+    clean = simulate(trace, "--json")
+    rows = [json.loads(line) for line in trace.read_text().splitlines()]
+    rows = [row | {"timestamp": row["timestamp"] + 1.7e12, "note": "é"} for row in rows[::-1]]
+    trace.write_text("\r\n\r\n".join(map(json.dumps, rows)), encoding="utf-8-sig")
+    assert simulate(trace, "--json") == clean
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ('{"timestamp": 5, "input', "JSON object"),
+        ("[1, 2]", "JSON object"),
+        ('{"timestamp": 5}', "input_length"),
+        (GOOD | {"timestamp": float("nan")}, "timestamp"),
+        (GOOD | {"timestamp": 1e15}, "milliseconds"),
+        (GOOD | {"input_length": 0}, "input_length"),
+        (GOOD | {"output_length": True}, "output_length"),
+        (GOOD | {"hash_ids": [0, None]}, "hash_ids"),
+        (GOOD | {"hash_ids": list(range(38))}, "--block-size"),
+        (GOOD | {"output_length": 10**9}, "--kv-cache-tokens"),
+    ],
+)
+def test_a_malformed_row_is_reported_with_its_line_and_cause(simulate, tmp_path, row, cause):
+    path = tmp_path / "bad.jsonl"
+    path.write_text(f"{json.dumps(GOOD)}\n\n{row if isinstance(row, str) else json.dumps(row)}\n")
+    message = simulate(path, status=1)
+    assert "bad.jsonl, line 3:" in message
+    assert cause in message
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--replicas 0", "'replicas'"),
+        ("--speed nan", "'speed'"),
+        ("--resize-to 3", "'resize_at_s'"),
+        ("--max-replicas 4", "'max_replicas'"),
+        ("--measure-from-s 9999", "No request arrives"),
+        ("--chart nowhere/chart.png", "--chart"),
+    ],
+)
+def test_a_bad_flag_is_named(simulate, trace, flags, cause):
+    assert cause in simulate(trace, *flags.split(), status=1)
+
+
+def test_a_missing_or_empty_trace_is_named(simulate, tmp_path):
+    assert "none.jsonl" in simulate(tmp_path / "none.jsonl", status=1)
+    assert "no requests" in simulate(write_rows(tmp_path / "empty.jsonl", []), status=1)

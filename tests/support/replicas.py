@@ -1,0 +1,69 @@
+"""Stand-in engines that report on themselves, and a router in front of them. Time stands still."""
+
+from tests.support.engines import make_request
+from tests.support.stand_in import stand_in_engine
+from warmkv.deployments.rules.rates import Rates, Work
+from warmkv.deployments.rules.report import Reporter
+from warmkv.deployments.rules.routing import Router
+from warmkv.engine.core.token_chain import TokenChain
+
+BLOCK = 16
+CPU_RATES = Rates(0.025, 0.004, 4e-7, 0.004, 3e-6)
+
+
+class ReportingReplica:
+    def __init__(self, blocks=256, rates=CPU_RATES, **options):
+        self.engine = stand_in_engine(blocks, BLOCK, **{"max_step_tokens": 256} | options)
+        self.pool = self.engine.scheduler.pool
+        self.reporter = Reporter(self.engine.scheduler, now=0)
+        self.rates = rates
+
+    def add(self, request):
+        self.engine.scheduler.add(request)
+        self.reporter.acknowledge(request.id)
+
+    def step(self):
+        step = self.engine.step()
+        self.reporter.observe(step.plan, self.rates.seconds(Work.of(step.plan)))
+        return step.updates
+
+    def drain(self):
+        updates = []
+        while self.engine.has_work:
+            updates += self.step()
+        return updates
+
+    def serve(self, prompt, max_tokens=1, **fields):
+        self.add(make_request(prompt, max_tokens=max_tokens, **fields))
+        return self.drain()
+
+
+class RoutedReplicas:
+    def __init__(self, names="abcd", **options):
+        self.replicas = {name: ReportingReplica(**options) for name in names}
+        self.router = Router(seed=0)
+        self.publish_reports()
+
+    def publish_reports(self):
+        self.reports = {name: it.reporter.report() for name, it in self.replicas.items()}
+
+    def route(self, prompt, salt="", now=0, router=None):
+        return (router or self.router).route(TokenChain(prompt, BLOCK, salt), self.reports, now)
+
+    def send(self, prompt, *, salt="", max_tokens=1, router=None):
+        """Route and queue a request. Returns the replica's name and the request."""
+        router = router or self.router
+        request = make_request(prompt, salt=salt, max_tokens=max_tokens)
+        route = self.route(prompt, salt, router=router)
+        router.place(request.id, route, route.ranked[0], now=0)
+        self.replicas[route.ranked[0]].add(request)
+        return route.ranked[0], request
+
+    def serve(self, prompt, *, report=True, router=None, **fields):
+        """Send a request and see it to its end. Returns the replica's name and the updates."""
+        name, request = self.send(prompt, router=router, **fields)
+        updates = self.replicas[name].drain()
+        (router or self.router).finish(request.id)
+        if report:
+            self.publish_reports()
+        return name, updates

@@ -73,9 +73,9 @@ def full_engine(pool_tokens: int) -> Engine:
     return engine
 
 
-def start_decoding(engine: Engine, prompt_length: int, waiting: int = 0) -> Engine:
+def start_decoding(engine: Engine, own_tokens: int, *, shared: int = 0, waiting: int = 0) -> Engine:
     for index in range(SEQUENCES + waiting):
-        add(engine, new_prompt(prompt_length + index % BLOCK_SIZE), ENDLESS)
+        add(engine, _corpus[:shared] + new_prompt(own_tokens + index % BLOCK_SIZE), ENDLESS)
     while len(engine.step().updates) < SEQUENCES:
         pass
     return engine
@@ -127,6 +127,7 @@ def measure_audit() -> None:
         "idle, all free": empty_engine(2**20),
         "idle, all cached": full_engine(2**20),
         "256 requests hold 95%": start_decoding(full_engine(2**20), 3880),
+        "256 share 7,000 tokens": start_decoding(full_engine(2**20), 100, shared=7000),
     }
     for name, engine in engines.items():
         starts = range(0, len(engine.scheduler.pool.blocks), AUDIT_WINDOW_BLOCKS)

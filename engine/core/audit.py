@@ -1,7 +1,14 @@
 """Recomputes what the pool should look like from its live holders, and compares."""
 
-from collections import Counter
-from itertools import chain
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
 
 from warmkv.engine.core.block_pool import Block, BlockPool, Lease
 from warmkv.engine.core.engine import Engine, Step
@@ -15,22 +22,26 @@ class AuditError(Exception):
 def audit(engine: Engine, window: range | None = None) -> None:
     """Check an engine between steps.
 
-    With a `window` of block ids, the totals are checked in full but single blocks only there. That
-    keeps the pause short in a large pool.
+    With a `window` of block ids, the totals are checked in full but single blocks only there, and
+    each against one of its holders. That keeps the pause short in a large pool.
     """
     scheduler, pool = engine.scheduler, engine.scheduler.pool
     leases = [*scheduler.running.values(), *engine.transfers]
-    holders = Counter(chain.from_iterable(lease.block_ids for lease in leases))
-    free = {block.id for block in pool.free}
-    if window is None:
-        window = range(len(pool.blocks))
-        _check_tree(pool)
+    holders = np.bincount(_joined(lease.block_ids for lease in leases), minlength=len(pool.blocks))
+    free = set(pool.free)
     _check_sequences(scheduler)
-    _check_totals(pool, leases, holders, free)
-    for block in pool.blocks[window.start : window.stop]:
-        _check_block(pool, block, holders.get(block.id, 0), block.id in free)
-    for lease in leases:
-        _check_lease(pool, lease, window)
+    _check_totals(pool, leases, int(np.count_nonzero(holders)), len(free))
+    part = slice(None) if window is None else slice(window.start, window.stop)
+    for block, count in zip(pool.blocks[part], holders[part].tolist(), strict=True):
+        _check_block(pool, block, count, block in free)
+    if window is None:
+        for lease in leases:
+            for position in range(len(lease.block_ids)):
+                _check_hold(pool, lease, position)
+        _check_tree(pool)
+    else:
+        for lease, position in _one_hold_each(pool, leases, part):
+            _check_hold(pool, lease, position)
 
 
 def audit_progress(engine: Engine, step: Step) -> None:
@@ -62,18 +73,35 @@ def _check_sequences(scheduler: Scheduler) -> None:
             raise AuditError(f"request {name} would write outside its blocks")
 
 
-def _check_totals(
-    pool: BlockPool, leases: list[Lease], holders: Counter[int], free: set[int]
-) -> None:
-    cached, in_use = len(pool.cached), len(holders)
-    if len(free) != len(pool.free) or len(free) + cached + in_use != len(pool.blocks):
+def _joined(block_ids: Iterable[array[int]]) -> NDArray[np.intc]:
+    return np.frombuffer(b"".join(block_ids), np.intc)
+
+
+def _one_hold_each(
+    pool: BlockPool, leases: list[Lease], part: slice
+) -> Iterator[tuple[Lease, int]]:
+    """For each held block in `part` of the pool, a lease on it and its position there."""
+    held = _joined(lease.block_ids for lease in leases)
+    places = np.full(len(pool.blocks), -1)  # by block, a place in `held`
+    places[held] = np.arange(len(held))
+    starts = list(accumulate((len(lease.block_ids) for lease in leases), initial=0))
+    for place in places[part].tolist():
+        if place >= 0:
+            index = bisect_right(starts, place) - 1
+            yield leases[index], place - starts[index]
+
+
+def _check_totals(pool: BlockPool, leases: list[Lease], in_use: int, free: int) -> None:
+    cached = len(pool.cached)
+    if free != len(pool.free) or free + cached + in_use != len(pool.blocks):
         raise AuditError(
             f"{len(pool.free)} free, {cached} cached and {in_use} held blocks "
             f"do not make a pool of {len(pool.blocks)}"
         )
-    shared = set(chain.from_iterable(lease.block_ids[: lease.shared] for lease in leases))
-    if len(pool.index) != cached + len(shared):
-        raise AuditError(f"the index has {len(pool.index)} blocks, not {cached + len(shared)}")
+    shared = _joined(lease.block_ids[: lease.shared] for lease in leases)
+    indexed = cached + np.count_nonzero(np.bincount(shared))
+    if len(pool.index) != indexed:
+        raise AuditError(f"the index has {len(pool.index)} blocks, not {indexed}")
 
 
 def _check_block(pool: BlockPool, block: Block, holders: int, is_free: bool) -> None:
@@ -93,18 +121,13 @@ def _check_block(pool: BlockPool, block: Block, holders: int, is_free: bool) -> 
         raise AuditError(f"block {block.id} has outlived its parent")
 
 
-def _check_lease(pool: BlockPool, lease: Lease, window: range) -> None:
-    tokens, block_ids = lease.chain, lease.block_ids
-    first, stop = window.start, window.stop
-    for position, block_id in enumerate(block_ids):
-        if not first <= block_id < stop:
-            continue
-        expected = None
-        if position < lease.shared:
-            parent = pool.blocks[block_ids[position - 1]] if position else tokens.salt
-            expected = (tokens.hashes[position], tokens.block_bytes(position), parent)
-        if pool.blocks[block_id].contents != expected:
-            raise AuditError(f"block {block_id} does not hold what its holder takes it to")
+def _check_hold(pool: BlockPool, lease: Lease, position: int) -> None:
+    chain, block_ids, expected = lease.chain, lease.block_ids, None
+    if position < lease.shared:
+        parent = pool.blocks[block_ids[position - 1]] if position else chain.salt
+        expected = (chain.hashes[position], chain.block_bytes(position), parent)
+    if pool.blocks[block_ids[position]].contents != expected:
+        raise AuditError(f"block {block_ids[position]} does not hold what its holder takes it to")
 
 
 def _check_tree(pool: BlockPool) -> None:

@@ -1,6 +1,7 @@
 """Short ways to build an engine and to run token requests through it."""
 
 from array import array
+from collections import defaultdict
 from itertools import count
 
 from warmkv.engine.core.audit import audit, audit_progress
@@ -35,25 +36,82 @@ def make_request(prompt, *, seed=0, choice=0, tenant="", salt="", output=(), **p
     )
 
 
+class Driver:
+    """Steps an engine, audits every step, and keeps each request's updates."""
+
+    def __init__(self, engine):
+        self.engine = engine
+        self.scheduler = engine.scheduler
+        self.pool = engine.scheduler.pool
+        self.updates = defaultdict(list)  # by request id
+
+    def add(self, prompt, **fields):
+        request = make_request(prompt, **fields)
+        self.scheduler.add(request)
+        return request
+
+    def abort(self, request):
+        if update := self.scheduler.abort(request.id):
+            self.updates[request.id].append(update)
+        audit(self.engine)
+
+    def step(self):
+        step = self.engine.step()
+        audit(self.engine)
+        audit_progress(self.engine, step)
+        for update in step.updates:
+            self.updates[update.request_id].append(update)
+        return step
+
+    def step_until(self, condition):
+        for _ in range(100_000):
+            if condition():
+                return
+            self.step()
+        raise AssertionError("The engine never got there.")
+
+    def drain(self):
+        self.step_until(lambda: not self.engine.has_work)
+
+    def run(self, prompt, **fields):
+        request = self.add(prompt, **fields)
+        self.drain()
+        return request
+
+    def is_running(self, request):
+        return self.scheduler.sequences.get(request.id) in self.scheduler.running
+
+    def answer(self, request):
+        updates = self.updates[request.id]
+        return [(update.token, update.logprobs) for update in updates if update.token is not None]
+
+    def tokens(self, request):
+        return [token for token, _ in self.answer(request)]
+
+    def cached_tokens(self, request):
+        return self.updates[request.id][-1].cached_tokens
+
+    def finish_reason(self, request):
+        """None until the request ends. Only its last update may have one."""
+        *earlier, last = [None] + [update.finish_reason for update in self.updates[request.id]]
+        assert not any(earlier)
+        return last
+
+
 def run_requests(engine, requests):
     """Run requests together to their end, auditing every step. Returns each one's updates."""
-    updates = {request.id: [] for request in requests}
+    driver = Driver(engine)
     for request in requests:
         engine.scheduler.add(request)
-    while engine.has_work:
-        step = engine.step()
-        audit(engine)
-        audit_progress(engine, step)
-        for update in step.updates:
-            updates[update.request_id].append(update)
-    return list(updates.values())
+    driver.drain()
+    return [driver.updates[request.id] for request in requests]
 
 
 def assert_clean(engine):
     """No block is in use, free and cached ones make up the pool, and no request state remains."""
     scheduler, pool = engine.scheduler, engine.scheduler.pool
     audit(engine)
-    assert not (engine.has_work or engine.transfers or scheduler.running or len(scheduler.waiting))
-    assert not scheduler._running_by_tenant
+    assert not any([engine.has_work, engine.transfers, scheduler.running])
+    assert not any([scheduler.waiting._lines, scheduler._running_by_tenant])
     assert not any(block.holders for block in pool.blocks)
     assert len(pool.free) + len(pool.cached) == len(pool.blocks)

@@ -7,10 +7,12 @@ reads back through the block table. So a wrong, stale or overwritten block chang
 
 from array import array
 from collections import deque
+from itertools import count
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from tests.support.engines import Driver, assert_clean
 from warmkv.engine.core.block_pool import BlockPool
 from warmkv.engine.core.engine import Engine
 from warmkv.engine.core.request import TokenLimits, TokenLogprobs
@@ -19,6 +21,8 @@ from warmkv.engine.core.sequence import ChunkResult
 
 MODULUS = 2**61 - 1
 GARBAGE = MODULUS  # stands for NaN: no token's KV equals it
+
+_firsts = count()
 
 
 class StepError(Exception):
@@ -46,9 +50,29 @@ def stand_in_engine(
     return Engine(scheduler, StandInRunner(blocks, block_size, vocab_size, overlaps))
 
 
+class StandInDriver(Driver):
+    def __init__(self, blocks, block_size, **options):
+        super().__init__(stand_in_engine(blocks, block_size, **options))
+        self.runner = self.engine.runner
+
+    def finish(self, *requests):
+        """Drain. These requests must have their whole, right answers, and the engine be clean."""
+        self.drain()
+        for request in requests:
+            found = self.answer(request), self.finish_reason(request)
+            assert found == expected_answer(request, self.scheduler.limits)
+        assert_clean(self.engine)
+
+
+def distinct_tokens(length):
+    """A run of tokens that shares no first block with the 40,000 before it."""
+    first = next(_firsts) % 40_000
+    return list(range(first, first + length))
+
+
 def first_state(salt):
     """Unlike a real model's, this KV depends on the salt, so that a hit across salts shows."""
-    return xxh3_64_intdigest(salt.encode()) % MODULUS
+    return xxh3_64_intdigest(salt.encode(errors="surrogatepass")) % MODULUS
 
 
 def extend_kv(kv, state, tokens):
@@ -163,7 +187,8 @@ class StandInRunner:
         request, tokens, start, table, samples, scores_prompt = row
         tokens = tokens or [self._sampled[request.id] or 0]
         self.computed_tokens += len(tokens)
-        kv = self.read(table)[:start]
+        kv = self.read(table)
+        del kv[start:]
         if spoilt:
             self.write(table, kv + array("Q", [GARBAGE] * len(tokens)), start)
             return ChunkResult(error="The logits are not finite.")

@@ -1,0 +1,98 @@
+"""Any series of pool operations, against a model that keeps whole prefixes and no hashes."""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from tests.support.stand_in import stand_in_engine
+from warmkv.engine.core.audit import audit
+from warmkv.engine.core.token_chain import TokenChain
+
+BLOCKS, BLOCK = 7, 2
+
+token_lists = st.lists(st.integers(0, 1), max_size=5 * BLOCK)
+salts = st.sampled_from(["", "salt"])
+
+
+def prefix(chain, position):
+    return chain.salt, chain.tokens[: (position + 1) * BLOCK].tolist()
+
+
+class PoolMachine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.engine = stand_in_engine(BLOCKS, BLOCK)
+        self.pool = self.engine.scheduler.pool
+        self.engine.transfers = self.leases = []  # where the audit looks for holders
+        self.written = {}  # by block id: the prefix that ends in it
+
+    def state(self):
+        pool = self.pool
+        blocks = [(block.holders, block.contents) for block in pool.blocks]
+        return blocks, list(pool.free), list(pool.cached), dict(pool.index)
+
+    def pick(self, data):
+        return self.leases[data.draw(st.integers(0, len(self.leases) - 1))]
+
+    @rule(tokens=token_lists, salt=salts, reusable=st.integers(0, 5), spare=st.integers(0, 3))
+    def acquire_succeeds_exactly_when_there_is_room(self, tokens, salt, reusable, spare):
+        chain, before = TokenChain(tokens, BLOCK, salt), self.state()
+        blocks = len(chain.hashes)
+        indexed = [(self.written[block.id], block) for block in self.pool.index.values()]
+        wanted = [prefix(chain, position) for position in range(min(reusable, blocks))]
+        hits = [block for written, block in indexed if written in wanted]
+        needed = blocks - sum(block.holders > 0 for block in hits)
+        has_room = needed + spare <= self.pool.available
+
+        lease = self.pool.acquire(chain, blocks=blocks, reusable=reusable, keep_available=spare)
+        assert (lease is not None) == has_room
+        if lease is None:
+            assert self.state() == before
+            return
+        assert lease.shared == len(hits)
+        for position in range(lease.shared, blocks):
+            self.written[lease.block_ids[position]] = prefix(chain, position)
+        self.leases.append(lease)
+
+    @precondition(lambda self: self.leases)
+    @rule(data=st.data())
+    def grow(self, data):
+        lease, had_room = self.pick(data), self.pool.available > 0
+        assert self.pool.grow(lease) == had_room
+        if had_room:
+            self.written[lease.block_ids[-1]] = None
+
+    @precondition(lambda self: self.leases)
+    @rule(data=st.data(), unwritten=st.integers(0, 3))
+    def publish(self, data, unwritten):
+        lease = self.pick(data)
+        self.pool.publish(lease, len(lease.chain.tokens) - unwritten)
+
+    @precondition(lambda self: self.leases)
+    @rule(data=st.data(), distrust=st.booleans())
+    def release(self, data, distrust):
+        lease = self.pick(data)
+        self.leases.remove(lease)
+        self.pool.release(lease, distrust=distrust)
+
+    @invariant()
+    def every_holder_sees_its_own_prefix(self):
+        audit(self.engine)
+        for lease in self.leases:
+            for position in range(len(lease.chain.hashes)):
+                assert self.written[lease.block_ids[position]] == prefix(lease.chain, position)
+
+
+TestPool = PoolMachine.TestCase
+TestPool.settings = settings(max_examples=60, deadline=None, derandomize=True)
+
+
+@settings(deadline=None, derandomize=True)
+@given(token_lists, token_lists, salts, salts)
+def test_hashes_are_equal_exactly_as_far_as_salt_and_tokens_are(ours, theirs, salt, their_salt):
+    at_once, one_by_one = TokenChain(ours, BLOCK, salt), TokenChain([], BLOCK, their_salt)
+    for token in theirs:
+        one_by_one.append(token)
+    assert len(one_by_one.hashes) == len(theirs) // BLOCK
+    for position, (a, b) in enumerate(zip(at_once.hashes, one_by_one.hashes, strict=False)):
+        assert (a == b) == (prefix(at_once, position) == prefix(one_by_one, position))

@@ -1,0 +1,79 @@
+"""Neither a long prompt nor one tenant's flood keeps other requests waiting."""
+
+from collections import Counter
+
+import pytest
+
+from tests.support.stand_in import distinct_tokens
+
+
+def seats(driver):
+    return Counter(sequence.request.tenant for sequence in driver.scheduler.running)
+
+
+def test_a_very_long_prompt_delays_neither_a_short_one_nor_running_streams(start):
+    driver = start(400, 16, max_step_tokens=64)
+    stream = driver.add(distinct_tokens(5), max_tokens=200)
+    driver.step_until(lambda: driver.tokens(stream))
+    long, short = driver.add(distinct_tokens(4000)), driver.add(distinct_tokens(20))
+    for steps in range(1, 30):
+        assert stream.id in [update.request_id for update in driver.step().updates]
+        assert steps < 2 or driver.tokens(short)
+    assert not driver.tokens(long)
+    driver.finish(stream, long, short)
+
+
+def test_a_long_prompt_keeps_half_of_each_step_under_a_flood_of_short_ones(start):
+    driver = start(400, 16, max_step_tokens=64)
+    long = driver.add(distinct_tokens(640), max_tokens=1)
+    for _ in range(640 // 32 + 1):
+        for _ in range(4):
+            driver.add(distinct_tokens(30), max_tokens=1)
+        driver.step()
+    assert driver.finish_reason(long) == "length"
+    driver.finish(long)
+
+
+def test_one_tenants_requests_start_in_their_order_of_arrival(start):
+    driver = start(64, 4, max_sequences=1)
+    requests = [driver.add(distinct_tokens(length), max_tokens=2) for length in (30, 3, 20, 1)]
+    driver.finish(*requests)
+    assert list(driver.updates) == [request.id for request in requests]
+
+
+def test_tenants_take_turns_at_a_single_seat(start):
+    driver = start(64, 4, max_sequences=1)
+    requests = [driver.add(distinct_tokens(3), tenant=tenant) for tenant in "aaaabbc"]
+    driver.abort(requests.pop(3))  # which costs its tenant no turn
+    driver.updates.clear()
+    driver.drain()
+    tenants = {request.id: request.tenant for request in requests}
+    assert "".join(tenants[request_id] for request_id in driver.updates) == "abcaba"
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [{"blocks": 200, "max_sequences": 4}, {"blocks": 20, "max_sequences": 64}],
+    ids=["every seat", "every block"],
+)
+def test_a_tenant_is_served_at_once_although_a_flood_holds(start, limit):
+    driver = start(block_size=16, max_step_tokens=256, **limit)
+    flood = [driver.add(distinct_tokens(49), max_tokens=60, tenant="flood") for _ in range(12)]
+    for _ in range(3):
+        driver.step()
+    assert seats(driver) == {"flood": 4}
+    guest = driver.add(distinct_tokens(20), max_tokens=3, tenant="guest")
+    assert guest in [chunk.sequence.request for chunk in driver.step().plan]
+    driver.finish(guest, *flood)
+
+
+def test_two_floods_settle_at_even_shares_and_stop_preempting(start):
+    driver = start(200, 16, max_sequences=7)
+    requests = [driver.add(distinct_tokens(3), max_tokens=60, tenant="a") for _ in range(10)]
+    driver.step()
+    requests += [driver.add(distinct_tokens(3), max_tokens=60, tenant="b") for _ in range(10)]
+    for _ in range(30):
+        driver.step()
+    assert seats(driver) == {"a": 4, "b": 3}
+    assert driver.scheduler.preemptions == 3
+    driver.finish(*requests)

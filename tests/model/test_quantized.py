@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from tests.support.engines import assert_clean, build_engine, make_request, run_requests
 from tests.support.logits import load_decoder, logits_of, open_weights
 from tests.support.models import MODEL_DATA, TINY_AWQ, save_tiny_model
-from tests.support.pool_turnover import FULL_SIZE, turn_pool_over
+from tests.support.pool_turnover import SCALED_DOWN, turn_pool_over
 from warmkv.engine.model import tensor_files
 from warmkv.engine.model.formats import int8
 
@@ -91,11 +91,11 @@ def test_a_quantized_answer_is_the_same_alone_batched_cached_and_preempted(saved
 
 
 def test_a_4_bit_model_keeps_serving_while_its_full_pool_turns_over_twenty_times():
-    engine = build_engine(TINY_AWQ, **FULL_SIZE)
-    served = turn_pool_over(engine, audit_every=100)
-    fresh = build_engine(TINY_AWQ, enable_prefix_caching=False, **FULL_SIZE)
-    hits = [(request, updates) for request, updates in served if updates[0].cached_tokens][-3:]
+    engine = build_engine(TINY_AWQ, **SCALED_DOWN)
+    served = turn_pool_over(engine)
+    fresh = build_engine(TINY_AWQ, enable_prefix_caching=False, **SCALED_DOWN)
+    hits = [(request, updates) for request, updates in served if updates[0].cached_tokens]
     again = run_requests(fresh, [request for request, _ in hits])
-    assert len(hits) == 3
+    assert len(hits) > 20
     for (_, updates), expected in zip(hits, again, strict=True):
         assert [update.token for update in updates] == [update.token for update in expected]

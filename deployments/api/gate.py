@@ -32,7 +32,8 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        outcome = scope[_OUTCOME] = Outcome()
+        headers = Headers(scope=scope)
+        outcome = scope[_OUTCOME] = Outcome(given_id=headers.get("x-request-id", ""))
         is_open = scope["path"].removeprefix(scope.get("root_path", "")) in OPEN_PATHS
         status: int | None = None  # set once the response has begun
 
@@ -45,7 +46,7 @@ class Gate:
 
         try:
             if self._keys and not is_open:
-                outcome.tenant = self._authenticate(scope)
+                outcome.tenant = self._authenticate(headers)
             await self._app(scope, receive, send_tagged)
             outcome.status = status or outcome.status
         except ClientLeftError:
@@ -65,8 +66,8 @@ class Gate:
             if not is_open:
                 outcome.report()
 
-    def _authenticate(self, scope: Scope) -> str:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+    def _authenticate(self, headers: Headers) -> str:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
         tenant = self._keys.tenant_of(key.strip()) if scheme.lower() == "bearer" else None
         if tenant is None:
             raise ApiError(
@@ -79,5 +80,6 @@ class Gate:
 
 
 def _tags(outcome: Outcome) -> list[tuple[bytes, bytes]]:
-    replica = [(b"x-warmkv-replica", name.encode()) for name in outcome.replicas[:1]]
-    return [(b"x-request-id", outcome.id.encode()), *replica]
+    tags = [(b"x-warmkv-replica", name.encode()) for name in outcome.replicas[:1]]
+    # Ray's proxy gives every request an id, and itself adds that to the response.
+    return tags if outcome.given_id else [*tags, (b"x-request-id", outcome.id.encode())]

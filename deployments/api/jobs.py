@@ -83,9 +83,14 @@ class ServedModel:
             logprobs=body.top_logprobs if body.logprobs else None,
             stop=None if must_call else body.stop,  # or a call might not fit its schema
         )
-        prompt = self._encode(text, body.add_special_tokens)
+        try:
+            prompt = self._encode(text, body.add_special_tokens)
+            requests = self._requests(body, outcome, [prompt], params, grammar)
+        except RequestError as error:
+            error.param = "messages" if error.param == "prompt" else error.param
+            raise
         choices: list[Choice] = []
-        for request in self._requests(body, outcome, [prompt], params, grammar):
+        for request in requests:
             parser = ReplyParser(
                 thinking=thinking == "begun",
                 tool_format=calls.tool_format if calls else None,
@@ -233,11 +238,13 @@ def _schema(body: GenerationBody) -> Schema | None:
 
 
 def _check_room(body: GenerationBody, prompt_length: int, max_model_len: int) -> None:
-    name = "max_completion_tokens" if getattr(body, "max_completion_tokens", 0) else "max_tokens"
-    if prompt_length + (wanted := getattr(body, name) or 0) > max_model_len:
+    """Only a length that the client itself has asked for is refused. A default is cut short."""
+    names = ["max_completion_tokens", "max_tokens", "min_tokens"]
+    name = next((name for name in names if getattr(body, name, None)), None)
+    if name and prompt_length + getattr(body, name) > max_model_len:
         raise RequestError(
             f"This model's maximum context length is {max_model_len} tokens, but the prompt has "
-            f"{prompt_length} and {name} asks for {wanted} more.",
+            f"{prompt_length} and {name} asks for {getattr(body, name)} more.",
             name,
         )
 

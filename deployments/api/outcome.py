@@ -4,17 +4,20 @@ import logging
 import secrets
 import time
 from dataclasses import dataclass, field
+from urllib.parse import quote
 
 logger = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499  # as in nginx
+MAX_ID_CHARS = 128
 
 
 @dataclass(slots=True)
 class Outcome:
-    """Holds no text of the client's. Times are those of `time.monotonic`."""
+    """Times are those of `time.monotonic`."""
 
-    id: str = field(default_factory=lambda: secrets.token_hex(16))
+    id: str = field(default_factory=lambda: secrets.token_hex(16))  # unique; in the response's body
+    given_id: str = ""  # the request's own x-request-id: the only text here that a client chooses
     route: str = ""
     tenant: str = ""
     status: int = CLIENT_LEFT  # of the failure, if a stream fails after its 200
@@ -30,8 +33,9 @@ class Outcome:
         """Called once, when the request has ended in any way."""
         first_token = self.first_token_at and f"{self.first_token_at - self.started_at:.3f}"
         logger.info(
-            "request=%s route=%s status=%d tenant=%s replica=%s prompt_tokens=%d cached_tokens=%d "
-            "completion_tokens=%d finish=%s first_token_s=%s total_s=%.3f",
+            "request=%s response=%s route=%s status=%d tenant=%s replica=%s prompt_tokens=%d "
+            "cached_tokens=%d completion_tokens=%d finish=%s first_token_s=%s total_s=%.3f",
+            quote(self.given_id[:MAX_ID_CHARS]) or self.id,
             self.id,
             self.route,
             self.status,

@@ -1,6 +1,7 @@
 """The Ingress deployment: the HTTP API in front of the Engine replicas."""
 
 import asyncio
+import contextlib
 import ipaddress
 import logging
 from collections.abc import AsyncGenerator
@@ -19,7 +20,7 @@ from warmkv.deployments.logs import show_logs
 from warmkv.deployments.messages import Call
 from warmkv.deployments.placer import Placer
 from warmkv.deployments.settings import ServerSettings
-from warmkv.deployments.side_channel import ChannelError
+from warmkv.deployments.side_channel import ChannelError, SideChannel, replica_name
 from warmkv.engine.core.request import Request, Update
 from warmkv.engine.model.spec import ModelSpec
 
@@ -32,8 +33,10 @@ class RayFleet:
     def __init__(self, settings: ServerSettings, spec: ModelSpec, engine: DeploymentHandle) -> None:
         self._may_sleep = settings.min_replicas == 0
         self._app = engine.app_name
-        self.placer = Placer(settings, spec)
-        self.dispatcher = Dispatcher(settings, self.placer, self._generate)
+        self._recalls: set[asyncio.Task[None]] = set()
+        self.channel = SideChannel(self)
+        self.placer = Placer(settings, spec, self._share_backlogs)
+        self.dispatcher = Dispatcher(settings, self.placer, self._generate, self.channel.address)
         # The router shares the placer, so it must share the event loop. Starting it now, and not
         # at the first request, also tells the placer of the replicas.
         engine._init(_run_router_in_separate_loop=False)
@@ -43,7 +46,7 @@ class RayFleet:
         return self.dispatcher.stream(request)
 
     def replica_of(self, request_id: str) -> str:
-        return self.dispatcher.replica_of(request_id)
+        return replica_name(self.dispatcher.sources[request_id])
 
     async def check_health(self) -> None:
         if self.placer.profiles:
@@ -68,6 +71,18 @@ class RayFleet:
             raise
         return failure
 
+    def _share_backlogs(self, share: float) -> None:
+        """Requests queue in the replicas, so new ones would idle beside the old ones' queues."""
+        for replica, backlog in self.dispatcher.backlogs().items():
+            if newest := backlog[len(backlog) - int(len(backlog) * share) :]:
+                task = asyncio.create_task(self._recall(replica, newest))
+                self._recalls.add(task)
+                task.add_done_callback(self._recalls.discard)
+
+    async def _recall(self, replica: str, attempts: list[str]) -> None:
+        with contextlib.suppress(ChannelError):  # then they stay where they are
+            await self.channel.ask(replica, "give_back", attempts)
+
 
 @serve.ingress()
 class Ingress:
@@ -77,14 +92,7 @@ class Ingress:
         show_logs()
         self._settings, self._spec = settings, spec
         self.fleet = RayFleet(settings, spec, engine)
-        host = await http_host()
-        if not is_loopback(host) and not ApiKeys.load(settings):
-            logger.warning(
-                "Listening on %s without API keys: anybody who can reach it can use it. "
-                "Set api_keys_file or %s.",
-                host,
-                API_KEYS_VARIABLE,
-            )
+        warn_if_open(await http_host(), settings)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         from warmkv.deployments.api.routes import build_api  # slow, and needed only here
@@ -92,8 +100,15 @@ class Ingress:
         return build_api(self._settings, self._spec, lambda: self.fleet.placer.limits, self.fleet)
 
 
-def is_loopback(host: str) -> bool:
+def warn_if_open(host: str, settings: ServerSettings) -> None:
     try:
-        return ipaddress.ip_address(host).is_loopback
+        is_loopback = ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost"
+        is_loopback = host == "localhost"
+    if not is_loopback and not ApiKeys.load(settings):
+        logger.warning(
+            "Listening on %s without API keys: anybody who can reach it can use it. "
+            "Set api_keys_file or %s.",
+            host,
+            API_KEYS_VARIABLE,
+        )

@@ -18,6 +18,10 @@ class Profile(NamedTuple):
     kv_bytes_per_token: int
 
 
+class GivenBackError(Exception):
+    """A replica has returned a request that was still waiting, so that a new one can take it."""
+
+
 class Acceptance(NamedTuple):
     replica: str  # its address
     cancel: Callable[[], None]
@@ -25,9 +29,10 @@ class Acceptance(NamedTuple):
 
 @dataclass(slots=True)
 class Call:
-    """One attempt at a request. The router fills in the optional fields."""
+    """One attempt at a request. The router fills in `pull` and `acceptance`."""
 
     request: Request
     ingress: str  # the address to which tokens go
+    avoid: str | None = None  # the replica of the attempt before, if there is any other
     pull: Pull | None = None  # KV that the replica should fetch first
     acceptance: Acceptance | None = None  # set after the call has been sent, so it never travels

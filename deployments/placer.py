@@ -1,18 +1,18 @@
 """One ingress's view of the Engine replicas, and its choice between them. Imports no Ray."""
 
 import time
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from typing import ClassVar
 
 from warmkv.deployments.messages import Call, Profile
 from warmkv.deployments.rules.report import Report
-from warmkv.deployments.rules.routing import Route, Router
+from warmkv.deployments.rules.routing import Router
 from warmkv.deployments.rules.transfers import plan_pull
-from warmkv.deployments.transfer_limits import pull_limits
+from warmkv.deployments.settings import ServerSettings
+from warmkv.deployments.transfer_limits import PULL_PLAN_S, plan_limits
 from warmkv.engine.core.request import TokenLimits
 from warmkv.engine.core.token_chain import TokenChain
 from warmkv.engine.model.spec import ModelSpec
-from warmkv.engine.settings import EngineSettings
 
 # Longer than Serve takes to notice that a replica is dead or unhealthy.
 SUSPECT_FOR_S = 10.0
@@ -23,14 +23,18 @@ class Placer:
 
     _current: ClassVar["Placer"]
 
-    def __init__(self, settings: EngineSettings, spec: ModelSpec) -> None:
+    def __init__(
+        self, settings: ServerSettings, spec: ModelSpec, on_growth: Callable[[float], None]
+    ) -> None:
+        """`on_growth` receives the share of the replicas that have just joined."""
         assert settings.block_size
+        self._settings = settings
+        self._on_growth = on_growth
         self._block_size = settings.block_size
         self._spec = spec
         self._router = Router()
         self._reports: dict[str, Report | None] = {}
         self._suspect_until: dict[str, float] = {}
-        self._routes: dict[str, Route] = {}  # by request id, from `rank` until `finish`
         self.profiles: dict[str, Profile] = {}  # of the running replicas
         # A pool that is sized as a share of memory is known only once a replica has reported it.
         longest = settings.max_model_len or spec.context_limit
@@ -44,6 +48,7 @@ class Placer:
         return cls._current
 
     def update(self, replicas: Mapping[str, tuple[Profile, Report | None]]) -> None:
+        known = self.profiles.keys()
         # While the model is being changed, some replicas would misread this ingress's token ids.
         self.profiles = {
             address: profile
@@ -56,13 +61,18 @@ class Placer:
         }
         if self.profiles:
             self.limits = self._limits(min(it.max_model_len for it in self.profiles.values()))
+        if newcomers := self.profiles.keys() - known:
+            self._on_growth(len(newcomers) / len(self.profiles))
 
     def suspect(self, address: str) -> None:
         """Keep requests from a replica that lost one. Its cache would attract the retry."""
         self._suspect_until[address] = time.monotonic() + SUSPECT_FOR_S
 
     def rank(self, call: Call, candidates: Set[str]) -> list[str]:
-        """Order the candidates that may serve `call`, and count it as placed on the first."""
+        """Order the candidates that may serve `call`, and count it as placed on the first.
+
+        The others get it only if the first does not answer, since no replica is ever full.
+        """
         now, request = time.monotonic(), call.request
         reports = {
             address: report
@@ -71,25 +81,20 @@ class Placer:
         }
         if not reports:
             return []
+        if call.avoid and len(reports) > 1:
+            reports.pop(call.avoid, None)
         self._router.forget(request.id)  # Serve asks again when no replica accepted
         tokens = request.prompt[:]
         tokens.extend(request.output)
         chain = TokenChain(tokens, self._block_size, request.salt)
-        route = self._routes[request.id] = self._router.route(chain, reports, now)
+        route = self._router.route(chain, reports, now)
         best = route.ranked[0]
         self._router.place(request.id, route, best, now)
-        call.pull = plan_pull(route, best, pull_limits(self.profiles[best].kv_bytes_per_token))
+        limits = plan_limits(self._settings, self.profiles[best].kv_bytes_per_token, PULL_PLAN_S)
+        call.pull = plan_pull(route, best, limits)
         return route.ranked
 
-    def confirm(self, call: Call) -> None:
-        """A replica has accepted `call`, and it may not be the first choice."""
-        assert call.acceptance
-        route, replica = self._routes.get(call.request.id), call.acceptance.replica
-        if route and replica != route.ranked[0]:
-            self._router.place(call.request.id, route, replica, time.monotonic())
-
     def finish(self, call: Call) -> None:
-        self._routes.pop(call.request.id, None)
         if call.acceptance:
             self._router.finish(call.request.id)
         else:

@@ -3,15 +3,14 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ray import serve
 
-from warmkv.deployments.api.contract import OverloadedError
+from warmkv.deployments.api.contract import OverloadedError, UnavailableError
 from warmkv.deployments.controller import ENGINE, deployment_states
 from warmkv.deployments.logs import show_logs
-from warmkv.deployments.messages import Call, Profile
+from warmkv.deployments.messages import Call, GivenBackError, Profile
 from warmkv.deployments.outbox import Outbox
 from warmkv.deployments.rules.report import Report, Reporter
 from warmkv.deployments.settings import ServerSettings
@@ -31,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 class Replica:
-    """Serve calls the public methods. It sends traffic only after `__init__` has returned."""
+    """Serve sends traffic only after `__init__` has returned."""
 
     stuck_after_s = STUCK_AFTER_S
     _is_serving = False
@@ -66,7 +65,7 @@ class Replica:
             copier.bytes_per_token,
         )
         self.channel = SideChannel(self)
-        self.transfers = Transfers(self.channel, self.loop, copier, self._reporter)
+        self.transfers = Transfers(settings, self.channel, self.loop, copier, self._reporter)
         await self.transfers.warm_start(await self._siblings())
         self._is_serving = True
 
@@ -78,7 +77,7 @@ class Replica:
     async def generate(self, call: Call) -> Exception | None:
         """Lasts until the ingress has the whole answer. Cancelling it aborts the request.
 
-        A foreseen failure is returned, since Serve would log one that is raised as a fault.
+        Returns the reason if there is no whole answer. Only the replica's loss raises.
         """
         request = call.request
         outcome = self._outbox.open(request.id, call.ingress)
@@ -86,14 +85,23 @@ class Replica:
             await self.transfers.prepare(request, call.pull)
             await self._add(request)
             await asyncio.wait([outcome], timeout=self._queue_timeout_s)
-            if not outcome.done() and await self.loop.run(_never_ran(request.id)):
+            if not outcome.done() and await self._never_ran([request.id]):
                 return OverloadedError(f"The request waited {self._queue_timeout_s:g} s in vain.")
             return await outcome
         except (RequestError, EngineFailedError) as error:
             return error
+        except Exception:
+            # To the ingress, a raised error would mean a lost replica, and others would suffer.
+            logger.exception("Request %r failed.", request.id)
+            return UnavailableError("The replica failed on this request.")
         finally:
             self._outbox.close(request.id)
             self.loop.call(lambda engine: engine.scheduler.abort(request.id))
+
+    async def give_back(self, request_ids: list[str]) -> None:
+        """End the calls of those of these requests that are still waiting for their first turn."""
+        for request_id in await self._never_ran(request_ids):
+            self._outbox.close(request_id, GivenBackError())
 
     async def check_health(self) -> None:
         self.loop.check_health()
@@ -125,8 +133,15 @@ class Replica:
 
         await self.loop.run(add)
 
+    async def _never_ran(self, request_ids: list[str]) -> list[str]:
+        def select(engine: Engine) -> list[str]:
+            sequences = filter(None, map(engine.scheduler.sequences.get, request_ids))
+            return [it.request.id for it in sequences if it.cached_tokens is None]
+
+        return await self.loop.run(select)
+
     async def _send_tokens(self, ingress: str, streams: list[list[Update]]) -> None:
-        await self.channel.tell(ingress, "receive_tokens", self.channel.address, streams)
+        await self.channel.tell(ingress, "dispatcher.receive_tokens", self.channel.address, streams)
 
     async def _siblings(self) -> list[str]:
         """The other replicas that take traffic: neither starting nor leaving."""
@@ -135,11 +150,3 @@ class Replica:
         except ChannelError:
             return []
         return [it for it in engines.running if it != self.channel.address] if engines else []
-
-
-def _never_ran(request_id: str) -> Callable[[Engine], bool]:
-    def check(engine: Engine) -> bool:
-        sequence = engine.scheduler.sequences.get(request_id)
-        return sequence is not None and sequence.cached_tokens is None
-
-    return check

@@ -45,7 +45,6 @@ class PrefixRouter(RequestRouter):
     ) -> None:
         call: Call = pending_request.args[0]
         call.acceptance = Acceptance(_address(replica_id), result.cancel)
-        Placer.of_process().confirm(call)
 
 
 def _address(replica_id: ReplicaID) -> str:

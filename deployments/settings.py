@@ -42,6 +42,18 @@ class ServerSettings(ApiSettings):
     queue_timeout_s: float = setting(
         120.0, "Longest wait for a replica, and again for a place in its batch.", at_least=0.001
     )
+    transfer_gb_per_s: float = setting(
+        0.5,
+        "The speed at which KV is assumed to move between replicas.",
+        at_least=0.001,
+        at_most=1e6,
+    )
+    transfer_max_gb: float = setting(
+        4.0,
+        "Most KV in one pull, hand-off or warm start. 0 moves none.",
+        at_least=0,
+        at_most=1e6,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -43,7 +43,9 @@ class SideChannel:
         """Call a plain method there. Returns once the call is queued on its event loop."""
         await _post(address, "_on_tell", method, arguments)
 
-    async def ask(self, address: str, method: str, *arguments: Any, timeout_s: float) -> Any:
+    async def ask(
+        self, address: str, method: str, *arguments: Any, timeout_s: float = DELIVERY_TIMEOUT_S
+    ) -> Any:
         """Call a coroutine method there, and return its result. Arrays arrive read-only."""
         # Ray runs only plain functions in another's actor, so the answer is a second message.
         number = next(self._numbers)

@@ -1,31 +1,26 @@
 """How much KV may move, and for how long. Plans assume a rate; deadlines hold whatever it is."""
 
 from warmkv.deployments.rules.transfers import TransferLimits
+from warmkv.deployments.settings import ServerSettings
 
 PARCEL_BYTES = 32 * 2**20  # in one message
-MAX_PULLS = 4  # for requests, at one time in one replica
+LATENCY_S = 0.02  # assumed for each prefix
+
+# For one request's prefix.
+MAX_PULLS = 4  # at one time in one replica
+PULL_PLAN_S = 1.0
 PULL_DEADLINE_S = 5.0
+
+# For all that a leaving replica hands over, or a new one takes.
+BULK_PLAN_S = 10.0
 BULK_DEADLINE_S = 30.0
 
-_BYTES_PER_S = 500e6
-_LATENCY_S = 0.02
 
-
-def pull_limits(bytes_per_token: int) -> TransferLimits:
-    """For one request's prefix."""
-    return _limits(bytes_per_token, max_bytes=2**29, max_s=1.0)
-
-
-def bulk_limits(bytes_per_token: int) -> TransferLimits:
-    """For all that a leaving replica hands over, or a new one takes."""
-    return _limits(bytes_per_token, max_bytes=2**32, max_s=10.0)
-
-
-def _limits(bytes_per_token: int, *, max_bytes: int, max_s: float) -> TransferLimits:
+def plan_limits(settings: ServerSettings, bytes_per_token: int, max_s: float) -> TransferLimits:
     return TransferLimits(
         bytes_per_token=bytes_per_token,
-        bytes_per_s=_BYTES_PER_S,
-        latency_s=_LATENCY_S,
-        max_bytes=max_bytes,
+        bytes_per_s=settings.transfer_gb_per_s * 1e9,
+        latency_s=LATENCY_S,
+        max_bytes=int(settings.transfer_max_gb * 1e9),
         max_s=max_s,
     )

@@ -19,12 +19,14 @@ from warmkv.deployments.rules.transfers import (
     plan_hand_off,
     plan_warm_start,
 )
+from warmkv.deployments.settings import ServerSettings
 from warmkv.deployments.side_channel import SideChannel, replica_name
 from warmkv.deployments.transfer_limits import (
     BULK_DEADLINE_S,
+    BULK_PLAN_S,
     MAX_PULLS,
     PULL_DEADLINE_S,
-    bulk_limits,
+    plan_limits,
 )
 from warmkv.engine.core.request import Request
 from warmkv.engine.core.token_chain import TokenChain
@@ -40,13 +42,18 @@ class Transfers:
     """Siblings reach this object as the `transfers` of the side channel's target."""
 
     def __init__(
-        self, channel: SideChannel, loop: EngineLoop, copier: BlockCopier, reporter: Reporter
+        self,
+        settings: ServerSettings,
+        channel: SideChannel,
+        loop: EngineLoop,
+        copier: BlockCopier,
+        reporter: Reporter,
     ) -> None:
         self._channel = channel
         self._loop = loop
         self._copier = copier
         self._reporter = reporter
-        self._bulk_limits = bulk_limits(copier.bytes_per_token)
+        self._bulk_limits = plan_limits(settings, copier.bytes_per_token, BULK_PLAN_S)
         self._pulls: dict[asyncio.Task[None], TokenChain] = {}  # under way, for requests
         self.blocks_received = 0
 

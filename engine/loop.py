@@ -141,6 +141,7 @@ class EngineLoop:
             function, future = self._calls.get(timeout=timeout_s)
         except queue.Empty:
             return False
+        self._busy_since = self._busy_since or time.monotonic()
         try:
             future.set_result(function(self._engine))
         except Exception as error:

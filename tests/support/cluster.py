@@ -54,6 +54,7 @@ def ray_environment():
             "RAY_DEDUP_LOGS": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_worker_niceness": "0",  # or any other work on the machine starves the replicas
         }
 
 
@@ -124,6 +125,18 @@ class Server(Endpoint):
                 if is_ours and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
+
+    def assert_clean(self):
+        """Wait until no replica has a request or a block in use, and audit each."""
+        raylet = next(process for process in self.processes() if process.name() == "raylet")
+        address = re.search(r"--gcs-address=(\S+)", " ".join(raylet.cmdline()))[1]
+        probe = subprocess.run(
+            [sys.executable, "-m", "tests.support.fleet"],
+            env=raylet.environ() | {"RAY_ADDRESS": address},
+            capture_output=True,
+            text=True,
+        )
+        assert probe.returncode == 0, probe.stderr
 
     def kill(self):
         for process in self.processes():

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import logging
 import os
 import signal
 import socket
@@ -25,6 +26,8 @@ POLL_S = 0.2
 _PRIVATE_CLUSTER = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps the node on 127.0.0.1
+    "RAY_worker_niceness": "0",  # by default, any other busy process starves the replicas
+    "RAY_SERVE_LOG_TO_STDERR": "0",  # Serve's own lines go only to its files
 }
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -43,7 +46,8 @@ def run(arguments: argparse.Namespace) -> None:
     for name, value in (RAY_ENVIRONMENT | _PRIVATE_CLUSTER).items():
         os.environ.setdefault(name, value)
 
-    with _own_processes(), contextlib.suppress(KeyboardInterrupt):
+    print(f"Starting {settings.model}.", flush=True)
+    with _own_processes():
         _start(settings, host, port)
         authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         print(f"WarmKV is ready: {settings.model_name} at http://{authority}/v1", flush=True)
@@ -69,6 +73,7 @@ def _start(settings: ServerSettings, host: str, port: int) -> None:
 
     from warmkv.deployments.app import assemble
 
+    logging.getLogger("ray.serve").disabled = True  # in this process it only narrates
     # Reading the spec imports transformers, which takes as long as Ray's start.
     with ThreadPoolExecutor(1) as reader:
         spec = reader.submit(_read_spec, settings)
@@ -77,8 +82,7 @@ def _start(settings: ServerSettings, host: str, port: int) -> None:
         if spec.done():
             spec.result()
         serve.start(
-            http_options={"host": host, "port": port},
-            logging_config={"enable_access_log": False, "log_level": "WARNING"},
+            http_options={"host": host, "port": port}, logging_config={"enable_access_log": False}
         )
     gpus = int(ray.cluster_resources().get("GPU", 0))
     on_gpus = settings.device == "cuda" or (settings.device == "auto" and gpus)

@@ -1,0 +1,79 @@
+"""A cluster of two Ray nodes, to which the tests' own process is connected."""
+
+import os
+from unittest import mock
+
+import pytest
+
+from tests.support.cluster import SMOL, Endpoint, free_port, ray_environment, wait_until
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Random weights behind a real tokenizer."""
+    import torch
+    from transformers import AutoTokenizer
+
+    from tests.support.models import save_tiny_model
+
+    folder = tmp_path_factory.mktemp("model")
+    save_tiny_model(folder, dtype=torch.bfloat16, vocab_size=49152, max_position_embeddings=8192)
+    AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="package")
+def two_nodes():
+    """Yields the HTTP port. Each node has two logical CPUs, and the first two logical GPUs."""
+    import ray
+    from ray import serve
+    from ray.cluster_utils import Cluster
+
+    from warmkv.deployments.settings import RAY_ENVIRONMENT
+
+    with (
+        ray_environment() as variables,
+        mock.patch.dict(os.environ, variables | RAY_ENVIRONMENT),
+        # Ray may have been imported before the variable that keeps it on loopback was set.
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+    ):
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        cluster, port = Cluster(), free_port()
+        try:
+            cluster.add_node(num_cpus=2, num_gpus=2, include_dashboard=False)
+            cluster.add_node(num_cpus=2, num_gpus=0)
+            ray.init(address=cluster.address)
+            serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
+            yield port
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
+class Deployer(Endpoint):
+    def __init__(self, port, model):
+        super().__init__(port)
+        self._model = model
+        self._settings = None
+
+    def deploy(self, **settings):
+        """Update the application, unless it has these settings already."""
+        from ray import serve
+
+        from tests.support import fleet
+        from warmkv.deployments.app import assemble
+        from warmkv.deployments.settings import ServerSettings
+        from warmkv.engine.model.config import read_spec
+
+        if settings != self._settings:
+            parsed = ServerSettings(model=str(self._model), served_model_name="tiny", **settings)
+            self._settings = None
+            serve.run(assemble(parsed, read_spec(parsed), fleet.PacedReplica), name=fleet.APP)
+            self._settings = settings
+            wait_until(lambda: self.health()[0] == 200, "the server is healthy")
+        return self
+
+
+@pytest.fixture(scope="package")
+def deployer(two_nodes, tiny_model):
+    return Deployer(two_nodes, tiny_model)

@@ -1,0 +1,224 @@
+"""Two ingresses and two replicas on two nodes: routing, disconnects, failures and updates."""
+
+import json
+import os
+import signal
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.support import fleet
+from tests.support.cluster import wait_until
+from tests.support.streams import Stream, complete, new_prompt
+from warmkv.deployments.side_channel import replica_name
+from warmkv.engine.core.token_chain import TokenChain
+from warmkv.engine.text.requests import cache_salt
+
+pytestmark = pytest.mark.cluster
+
+SEATS = 4
+ON_CPUS = {
+    "device": "cpu",
+    "min_replicas": 2,
+    "max_replicas": 2,
+    "ingress_replicas": 2,
+    "kv_cache_tokens": 32768,
+    "max_num_seqs": SEATS,
+    "queue_timeout_s": 240,
+}
+ON_GPUS = {"min_replicas": 2, "kv_cache_tokens": 2048, "max_num_batched_tokens": 384}
+ENDLESS = 6000  # tokens
+
+
+@pytest.fixture
+def server(deployer):
+    deployer.deploy(**ON_CPUS)
+    wait_until(lambda: known_replicas() == [set(fleet.state().running)] * 2, "routers catch up")
+    wait_until(lambda: len(fleet.running()) == 2, "both replicas run")
+    return deployer
+
+
+def ingresses():
+    return fleet.running("Ingress").values()
+
+
+def known_replicas():
+    return [set(ingress.get("fleet.placer.profiles")) for ingress in ingresses()]
+
+
+def resumed_streams():
+    return sum(ingress.get("fleet.dispatcher.resumed_streams") for ingress in ingresses())
+
+
+def requests_in_replicas():
+    return sum(sum(it.on_engine(fleet.count_requests)) for it in fleet.running().values())
+
+
+def holders_known_to_all(prompt):
+    """The replicas that every ingress's reports show to hold all of `prompt`."""
+    hashes = TokenChain(prompt, 16, cache_salt("", None)).hashes
+    return set.intersection(
+        *(
+            {
+                replica_name(address)
+                for address, report in ingress.get("fleet.placer._reports").items()
+                if report and report.summary.match(hashes) == len(hashes) and report.rates
+            }
+            for ingress in ingresses()
+        )
+    )
+
+
+def test_cpu_replicas_divide_the_nodes_between_them(server):
+    assert len({replica.place()["node"] for replica in fleet.running().values()}) == 2
+
+
+def test_chats_with_one_system_prompt_return_to_their_replicas_through_either_ingress(server):
+    client, system = server.client(), new_prompt(48)
+    chats = [system + new_prompt(464) for _ in range(8)]
+    homes = [complete(client, chat)[0] for chat in chats]
+    assert len(set(homes)) == 2
+    for chat, home in zip(chats, homes, strict=True):
+        wait_until(lambda chat=chat: holders_known_to_all(chat), "the reports arrive")
+        assert complete(client, chat + new_prompt(20)) == (home, 512)
+
+
+def test_a_burst_on_a_new_prefix_is_not_scattered_for_want_of_reports(server):
+    prefix = new_prompt(2048)
+    raw = server.client().completions.create(
+        model="tiny", prompt=[prefix + new_prompt(8) for _ in range(SEATS)], max_tokens=1
+    )
+    assert raw.usage.prompt_tokens_details.cached_tokens == 2048 * (SEATS - 1)
+    assert len(wait_until(lambda: holders_known_to_all(prefix), "the reports arrive")) == 1
+
+
+def test_a_hot_prefix_spreads_by_transfer_and_the_answers_stay_the_same(server):
+    prefix = new_prompt(1024)
+    request = {"prompt": [*prefix, 7], "max_tokens": 60}
+    first = Stream(server, **request)
+    home, (text, _, _) = first.replica, first.finish()
+    wait_until(lambda: holders_known_to_all(prefix), "the reports arrive")
+    (other,) = (replica for name, replica in fleet.running().items() if name != home)
+    received = other.get("transfers.blocks_received")
+
+    streams = [Stream(server, **request) for _ in range(10 * SEATS)]
+    shares = Counter(stream.replica for stream in streams)
+    answers = [stream.finish() for stream in streams]
+
+    assert shares[other.name] >= len(streams) / 4
+    assert other.get("transfers.blocks_received") - received == 1024 // 16
+    assert {answer for answer, _, _ in answers} == {text}
+    assert {usage["prompt_tokens_details"]["cached_tokens"] for *_, usage in answers} == {1024}
+    fleet.wait_until_clean()
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_disconnect_ends_the_work_whether_it_waits_prefills_or_decodes(server, stream):
+    def start(prompt_length, n):
+        prompt = new_prompt(prompt_length)
+        return Stream(server, prompt=prompt, max_tokens=ENDLESS, n=n, stream=stream)
+
+    requests = [start(10, n=3), start(2000, n=1), start(10, n=3), start(10, n=3), start(10, n=3)]
+    wait_until(lambda: requests_in_replicas() == 13, "five of them have to wait")
+    for request in requests:
+        request.close()
+    fleet.wait_until_clean()
+
+
+def test_a_prompt_of_many_megabytes_is_refused_while_a_stream_goes_on(server):
+    stream = Stream(server, prompt=new_prompt(10), max_tokens=100)
+    with pytest.raises(openai.APIStatusError) as refusal:
+        complete(server.client(), "many words " * 1_000_000)
+    assert refusal.value.status_code in (400, 413)
+    assert stream.finish()[2]["completion_tokens"] == 100
+
+
+def test_killing_a_replica_changes_no_text_and_no_usage(server):
+    words = {"type": "array", "items": {"enum": list("abcdefgh")}, "minItems": 40, "maxItems": 40}
+    schema = {"type": "json_schema", "json_schema": {"name": "words", "schema": words}}
+    plain = {"prompt": new_prompt(40), "max_tokens": 80, "presence_penalty": 1}
+    text = Stream(server, **plain, cache_salt="rehearsal").finish()[0]
+    # It begins early in the answer and ends late, so it is half matched at the kill.
+    stop, almost = text[20:-20], text[20:-20] + "\0"
+    requests = [
+        plain,
+        plain | {"stop": [stop]},
+        plain | {"stop": [almost]},
+        {
+            "path": "/v1/chat/completions",
+            "messages": [{"role": "user", "content": "List some words."}],
+            "response_format": schema,
+            "ignore_eos": False,
+        },
+    ]
+
+    def start(run):
+        return [
+            Stream(server, **request, cache_salt=f"{run}-{number}")
+            for number, request in enumerate(requests)
+        ]
+
+    undisturbed = [stream.finish() for stream in start("undisturbed")]
+    assert [reason for _, reason, _ in undisturbed] == ["length", "stop", "length", "stop"]
+    assert len(json.loads(undisturbed[3][0])) == 40
+
+    # Both replicas die, so the streams also have to wait for a replacement.
+    victims, resumed = fleet.running(), resumed_streams()
+    pids = [victim.place()["pid"] for victim in victims.values()]
+    for victim in victims.values():
+        victim.set("step_s", 0.2)
+    streams = start("disturbed")
+    while len(streams[0].text) < len(text) / 3:
+        streams[0].read()
+    for pid in pids:
+        os.kill(pid, signal.SIGKILL)
+
+    assert [stream.finish() for stream in streams] == undisturbed
+    assert resumed_streams() - resumed == len(streams)
+    dead = {victim.address for victim in victims.values()}
+    wait_until(lambda: not dead & set.union(*known_replicas()), "the routers forget them")
+    fleet.wait_until_clean()
+
+
+def test_a_failed_audit_or_a_stuck_step_loop_gets_a_replica_replaced_under_its_streams(server):
+    request = {"prompt": new_prompt(10), "max_tokens": 60}
+    expected = Stream(server, **request).finish()
+    leaking, stuck = faulty = list(fleet.running().values())
+    for replica in faulty:
+        replica.set("step_s", 0.5)
+    streams = {}
+    while len(streams) < 2:
+        stream = Stream(server, **request)
+        streams.setdefault(stream.replica, []).append(stream)
+    leaking.on_engine(fleet.leak_a_block)
+    stuck.freeze()
+
+    for stream in streams[leaking.name] + streams[stuck.name]:
+        assert stream.finish() == expected
+    gone = {replica.address for replica in faulty}
+    wait_until(lambda: not gone & fleet.state().replicas.keys(), "both are replaced")
+
+
+def test_a_config_update_loses_no_stream_and_no_new_request(server):
+    request = {"prompt": new_prompt(10), "max_tokens": 200}
+    expected = Stream(server, **request).finish()
+    old = fleet.running()
+    for replica in old.values():
+        replica.set("step_s", 0.05)
+    streams = [Stream(server, **request) for _ in range(4)]
+    assert {stream.replica for stream in streams} <= old.keys()
+
+    with ThreadPoolExecutor(1) as pool:
+        update = pool.submit(server.deploy, **ON_GPUS)
+        while not update.done():
+            complete(server.client(), new_prompt(10), max_tokens=20)
+        update.result()
+    assert [stream.finish() for stream in streams] == [expected] * 4
+    assert complete(server.client(), new_prompt(10))[0] not in old
+
+
+def test_replicas_take_one_gpu_each_where_there_are_gpus(deployer):
+    deployer.deploy(**ON_GPUS)
+    assert sorted(replica.place()["gpus"] for replica in fleet.running().values()) == ["0", "1"]

@@ -1,0 +1,64 @@
+"""`warmkv serve` from start to stop, and what either command says when it cannot start."""
+
+import os
+import signal
+import socket
+
+import pytest
+
+from tests.support.cluster import PATIENCE_S, serve_run, wait_until, warmkv_serve
+from tests.support.streams import Stream, new_prompt
+from warmkv.cli.main import main
+
+pytestmark = pytest.mark.cluster
+
+
+def assert_ends(server, status):
+    assert server.process.wait(PATIENCE_S) == status
+    wait_until(lambda: not server.processes(), "no process is left", timeout_s=10)
+
+
+def test_it_says_where_it_is_ready_and_sigterm_lets_a_stream_finish(tiny_model):
+    flags = ["--model", tiny_model, "--served-model-name", "tiny", "--kv-cache-fraction", 0.001]
+    with warmkv_serve(*flags, "--block-size", 1024) as server:
+        server.wait_for_output(f"WarmKV is ready: tiny at {server.url}/v1")
+        assert server.health()[0] == 200
+        stream = Stream(server, prompt=new_prompt(10), max_tokens=300)
+        assert stream.read()
+        server.process.terminate()
+        assert stream.finish()[1] == "length"
+        assert_ends(server, 0)
+
+
+def test_ctrl_c_during_start_up_leaves_no_process(tiny_model):
+    with warmkv_serve("--model", tiny_model) as server:
+        wait_until(lambda: any(it.name() == "raylet" for it in server.processes()), "Ray starts")
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert_ends(server, 130)
+
+
+def test_a_replica_that_cannot_start_ends_the_command_with_the_cause(tiny_model):
+    with warmkv_serve("--model", tiny_model, "--kv-cache-tokens", 10**13) as server:
+        assert_ends(server, 1)
+        assert server.output.splitlines()[-1].startswith("warmkv: A KV pool of 10000000000000")
+        assert "Traceback" not in server.output
+
+
+def test_a_wrong_model_name_ends_the_command_with_the_cause():
+    with warmkv_serve("--model", "./no/such/model") as server:
+        assert_ends(server, 1)
+        assert server.output.splitlines()[-1].startswith("warmkv: Model './no/such/model'")
+        assert "Traceback" not in server.output
+
+
+def test_a_port_that_is_taken_is_named_before_anything_starts(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert main(["serve", "--port", str(port)]) == 1
+    assert f"Cannot listen on 127.0.0.1 port {port}" in capsys.readouterr().err
+
+
+def test_serve_run_names_a_misspelt_setting():
+    with serve_run(wait=False, max_replica=2) as server:
+        server.wait_for_output("Unknown setting 'max_replica'. Did you mean 'max_replicas'?")
+        assert "Traceback" not in server.output

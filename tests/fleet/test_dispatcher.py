@@ -1,0 +1,181 @@
+"""An ingress's waiting room, retries and choice of replica, with the test as the replicas."""
+
+import asyncio
+import dataclasses
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.engines import make_request
+from warmkv.deployments.api.contract import OverloadedError, UnavailableError
+from warmkv.deployments.dispatcher import MAX_LOST_REPLICAS, Dispatcher
+from warmkv.deployments.messages import Acceptance, GivenBackError, Profile
+from warmkv.deployments.placer import Placer
+from warmkv.deployments.settings import ServerSettings
+from warmkv.engine.core.request import Update
+from warmkv.engine.errors import RequestError
+from warmkv.engine.model.checkpoint import Checkpoint
+
+SPEC = SimpleNamespace(
+    checkpoint=Checkpoint("model", "a"), vocab_size=100, context_limit=4096, end_tokens=frozenset()
+)
+PROFILE = Profile(SPEC.checkpoint, "cpu", max_model_len=4096, kv_bytes_per_token=1000)
+
+
+class Fleet:
+    def __init__(self, replicas="abcde", **settings):
+        settings = ServerSettings(block_size=16, **settings)
+        self.growth = []
+        self.placer = Placer(settings, SPEC, self.growth.append)
+        self.placer.update(dict.fromkeys(replicas, (PROFILE, None)))
+        self.dispatcher = Dispatcher(settings, self.placer, self._generate, "ingress")
+        self._attempts = asyncio.Queue()
+
+    async def _generate(self, call):
+        outcome = asyncio.Future()
+        if ranked := self.placer.rank(call, self.placer.profiles.keys()):
+            call.acceptance = Acceptance(ranked[0], outcome.cancel)
+            self._attempts.put_nowait((call, outcome))
+        return await outcome
+
+    def start(self, prompt=range(64), **options):
+        async def collect():
+            return [
+                update async for updates in self.dispatcher.stream(request) for update in updates
+            ]
+
+        request = make_request(prompt, **options)
+        return asyncio.create_task(collect())
+
+    async def attempt(self):
+        return await asyncio.wait_for(self._attempts.get(), 30)
+
+    def send(self, call, token, cached=0, finish=None):
+        update = Update(call.request.id, cached, token, finish_reason=finish)
+        self.dispatcher.receive_tokens(call.acceptance.replica, [[update]])
+
+
+async def test_a_resumed_stream_goes_on_elsewhere_and_ignores_the_lost_replica_s_late_tokens():
+    fleet = Fleet()
+    answer = fleet.start()
+    first, outcome = await fleet.attempt()
+    fleet.send(first, 1, cached=16)
+    outcome.set_exception(ConnectionError())
+    second, _ = await fleet.attempt()
+    fleet.send(first, 99)
+    fleet.send(second, 2, cached=48, finish="stop")
+
+    assert second.acceptance.replica != first.acceptance.replica
+    assert (second.request.prompt, second.request.output) == (first.request.prompt, (1,))
+    assert [(it.token, it.cached_tokens) for it in await answer] == [(1, 16), (2, 16)]
+
+
+async def test_a_poisonous_request_reaches_only_a_few_replicas():
+    fleet = Fleet()
+    answer, struck = fleet.start(), set()
+    for _ in range(MAX_LOST_REPLICAS):
+        call, outcome = await fleet.attempt()
+        struck.add(call.acceptance.replica)
+        outcome.set_exception(ConnectionError())
+    with pytest.raises(UnavailableError, match="3 times"):
+        await answer
+    fleet.start()
+    assert (await fleet.attempt())[0].acceptance.replica not in struck
+
+
+async def test_a_request_that_a_replica_refuses_is_not_tried_again():
+    fleet = Fleet()
+    answer = fleet.start()
+    (await fleet.attempt())[1].set_result(RequestError("Too long."))
+    with pytest.raises(RequestError):
+        await answer
+
+
+async def test_being_given_back_moves_a_request_and_counts_as_no_loss():
+    fleet = Fleet("ab")
+    answer, replicas = fleet.start(), []
+    for _ in range(2 * MAX_LOST_REPLICAS):
+        call, outcome = await fleet.attempt()
+        replicas.append(call.acceptance.replica)
+        outcome.set_result(GivenBackError())
+    fleet.send((await fleet.attempt())[0], 1, finish="stop")
+    assert len(await answer) == 1
+    assert "".join(replicas) in ("ababab", "bababa")
+
+
+async def test_a_wait_for_a_replica_has_a_deadline():
+    fleet = Fleet("", queue_timeout_s=0.01)
+    with pytest.raises(UnavailableError, match="No replica"):
+        await fleet.start()
+    assert not len(fleet.dispatcher.waiting_room)
+
+
+async def test_giving_up_cancels_the_call_and_frees_the_seat():
+    fleet = Fleet()
+    answer = fleet.start()
+    _, outcome = await fleet.attempt()
+    answer.cancel()
+    await asyncio.wait([answer])
+    assert outcome.cancelled()
+    assert not len(fleet.dispatcher.waiting_room)
+    assert not fleet.dispatcher.backlogs()
+
+
+async def test_a_flood_costs_only_its_own_tenant_and_the_queue_keeps_its_bound():
+    fleet = Fleet(max_queued_requests=4)
+    flood = [fleet.start(tenant="flood") for _ in range(6)]
+    others = [fleet.start(tenant="other") for _ in range(3)]
+    refused = [*flood[2:], others[2]]
+    await asyncio.wait(refused, timeout=30)
+    assert all(isinstance(answer.exception(), OverloadedError) for answer in refused)
+    assert not any(answer.done() for answer in flood[:2] + others[:2])
+    assert len(fleet.dispatcher.waiting_room) == 4
+
+
+async def test_a_running_stream_holds_no_seat_and_needs_none_to_resume():
+    fleet = Fleet(max_queued_requests=1)
+    running = fleet.start()
+    call, outcome = await fleet.attempt()
+    fleet.send(call, 1)
+    await asyncio.sleep(0)
+    fleet.start()
+    await fleet.attempt()
+    outcome.set_exception(ConnectionError())
+    fleet.send((await fleet.attempt())[0], 2, finish="stop")
+    assert len(await running) == 2
+
+
+async def test_tenants_with_one_prompt_are_not_drawn_to_each_other_s_replica():
+    fleet, replicas = Fleet("ab"), []
+    for salt in ("first", "first", "second"):
+        answer = fleet.start(range(2048), salt=salt)
+        call, _ = await fleet.attempt()
+        fleet.send(call, 1, finish="stop")
+        await answer
+        replicas.append(call.acceptance.replica)
+    assert replicas[0] == replicas[1] != replicas[2]
+
+
+async def test_a_replica_of_another_model_gets_no_request():
+    fleet = Fleet("")
+    other = PROFILE._replace(checkpoint=dataclasses.replace(SPEC.checkpoint, revision="b"))
+    fleet.placer.update({"old": (other, None), "new": (PROFILE, None)})
+    for start in range(4):
+        fleet.start(range(start, 64))
+        assert (await fleet.attempt())[0].acceptance.replica == "new"
+
+
+def test_the_context_limit_is_learnt_from_the_smallest_pool_and_outlasts_the_replicas():
+    placer = Fleet("").placer
+    assert placer.limits.max_model_len == 4096
+    placer.update({"a": (PROFILE._replace(max_model_len=800), None), "b": (PROFILE, None)})
+    placer.update({})
+    assert placer.limits.max_model_len == 800
+    assert Fleet("", kv_cache_tokens=1000).placer.limits.max_model_len == 992
+
+
+def test_only_newcomers_count_as_growth():
+    fleet = Fleet("a")
+    for replicas in ("a", "abcd", "abc"):
+        fleet.placer.update(dict.fromkeys(replicas, (PROFILE, None)))
+    assert fleet.growth == [1, 0.75]

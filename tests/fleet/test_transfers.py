@@ -1,0 +1,148 @@
+"""KV moving between real engines in one process."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.support.engines import assert_clean, make_request
+from tests.support.models import save_tiny_model
+from warmkv.deployments import block_copier, transfers
+from warmkv.deployments.rules.report import Reporter
+from warmkv.deployments.rules.transfers import Pull
+from warmkv.deployments.settings import ServerSettings
+from warmkv.engine.async_engine import AsyncEngine
+from warmkv.engine.core.token_chain import TokenChain
+from warmkv.engine.model.config import read_spec
+from warmkv.engine.startup import load_engine
+
+PROMPT = list(range(3, 3 + 200))
+WHOLE_BLOCKS = 192
+
+
+class Member:
+    """A replica without Ray. It is its own side channel."""
+
+    def __init__(self, members, address, settings):
+        spec = read_spec(settings)
+        loaded = load_engine(settings, spec)
+        self.address, self._members = address, members
+        self.backend = AsyncEngine(loaded.engine, compile_grammar=None)
+        self.copier = block_copier.BlockCopier(self.backend.loop, loaded.cache, settings, spec)
+        reporter = Reporter(loaded.engine.scheduler, 0)
+        self.transfers = transfers.Transfers(
+            settings, self, self.backend.loop, self.copier, reporter
+        )
+        self.parcels_sent = 0
+        self.before_parcel = lambda: asyncio.sleep(0)
+
+    async def ask(self, address, method, origin, question, *arguments, timeout_s):
+        other = self._members[address]
+        if question == "parcel":
+            await other.before_parcel()
+            other.parcels_sent += 1
+        return await other.transfers.answer(origin, question, *arguments)
+
+    async def answer(self, prompt=PROMPT, pull=None, **options):
+        """Return the cached tokens, and the tokens with their logprobs."""
+        request = make_request(prompt, logprobs=1, max_tokens=4, **options)
+        await self.transfers.prepare(request, pull)
+        updates = [it async for updates in self.backend.stream(request) for it in updates]
+        return updates[0].cached_tokens, [(it.token, it.logprobs) for it in updates]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    save_tiny_model(folder, dtype=torch.bfloat16)
+    return folder
+
+
+@pytest.fixture
+async def join(model, monkeypatch):
+    members = {}
+
+    def join(address, **changes):
+        settings = ServerSettings(model=str(model), device="cpu", kv_cache_tokens=1024, threads=1)
+        members[address] = Member(members, address, replace(settings, **changes))
+        return members[address]
+
+    five_blocks = 5 * 16 * join("gauge").copier.bytes_per_token
+    monkeypatch.setattr(block_copier, "PARCEL_BYTES", five_blocks)
+    yield join
+    for member in members.values():
+        await member.copier.read(TokenChain([], 16), 0)  # so that earlier copies are over
+        await member.backend.loop.run(assert_clean)
+        member.backend.loop.close()
+
+
+async def test_a_burst_pulls_its_prefix_once_in_bounded_parcels_and_answers_the_same(join):
+    holder, other = join("holder"), join("other")
+    _, cold = await holder.answer()
+    pulls = [Pull("holder", WHOLE_BLOCKS), Pull("holder", WHOLE_BLOCKS), None]
+    answers = await asyncio.gather(*(other.answer(pull=pull) for pull in pulls))
+    assert answers == [(WHOLE_BLOCKS, cold)] * 3
+    assert holder.parcels_sent == 3
+
+
+async def test_a_pull_takes_only_what_is_lacking_and_what_is_still_there(join):
+    holder, other = join("holder"), join("other")
+    _, cold = await join("third").answer()
+    await holder.answer(PROMPT[:128])
+    await other.answer(PROMPT[:64])
+    assert await other.answer(pull=Pull("holder", WHOLE_BLOCKS)) == (128, cold)
+    assert other.transfers.blocks_received == 4
+
+
+async def test_a_pull_never_crosses_salts(join):
+    holder, other = join("holder"), join("other")
+    await holder.answer(salt="a")
+    assert (await other.answer(pull=Pull("holder", WHOLE_BLOCKS), salt="b"))[0] == 0
+
+
+@pytest.mark.parametrize("difference", [{"block_size": 32}, {"kv_cache_dtype": "float32"}])
+async def test_replicas_of_different_formats_exchange_nothing(join, difference):
+    holder, other = join("holder", **difference), join("other")
+    await holder.answer()
+    await other.transfers.warm_start(["holder"])
+    assert (await other.answer(pull=Pull("holder", WHOLE_BLOCKS)))[0] == 0
+
+
+@pytest.mark.parametrize("fault", ["dies", "hangs"])
+async def test_a_holder_that_fails_midway_costs_only_a_recomputation(join, monkeypatch, fault):
+    holder, other = join("holder"), join("other")
+    _, cold = await holder.answer()
+
+    async def fail_after_one():
+        if holder.parcels_sent and fault == "dies":
+            raise ConnectionError
+        if holder.parcels_sent:
+            await asyncio.Future()
+
+    holder.before_parcel = fail_after_one
+    monkeypatch.setattr(transfers, "PULL_DEADLINE_S", 2)
+    assert await other.answer(pull=Pull("holder", WHOLE_BLOCKS)) == (80, cold)
+
+
+async def test_a_parcel_whose_earlier_blocks_have_gone_is_not_cached(join):
+    holder, other = join("holder"), join("other")
+    await holder.answer()
+    chain = TokenChain(PROMPT, 16)
+    assert not await other.copier.write(chain, await holder.copier.read(chain, start=2))
+    assert await other.copier.held_blocks(chain) == 0
+
+
+async def test_a_leaver_hands_its_prefixes_to_those_that_stay_and_answer(join):
+    leaver, stayer = join("leaver"), join("stayer")
+    _, cold = await leaver.answer(salt="tenant")
+    await leaver.transfers.hand_off(["gone", "stayer"])
+    assert await stayer.answer(salt="tenant") == (WHOLE_BLOCKS, cold)
+
+
+async def test_a_newcomer_takes_hot_prefixes_within_the_byte_limit(join):
+    newcomer = join("newcomer")
+    sibling = join("sibling", transfer_max_gb=100 * newcomer.copier.bytes_per_token / 1e9)
+    _, cold = await sibling.answer()
+    await newcomer.transfers.warm_start(["sibling"])
+    assert await newcomer.answer() == (96, cold)

@@ -1,0 +1,139 @@
+"""Looks into, and tampers with, the replicas of a cluster to which this process is connected."""
+
+import asyncio
+import os
+import threading
+import time
+from dataclasses import replace
+from operator import attrgetter
+from pathlib import Path
+
+import ray
+from ray import serve
+
+from tests.support.cluster import wait_until
+from tests.support.engines import assert_clean
+from warmkv.deployments import controller
+from warmkv.deployments.replica import Replica
+from warmkv.deployments.side_channel import replica_name
+from warmkv.engine.errors import StartupError
+
+APP = "warmkv"
+REFUSAL_FILE = "refuse-to-load"  # in a model's folder
+
+
+class PacedReplica(Replica):
+    """Runs a tiny model at a large one's pace, and on the CPU whatever Ray has reserved for it."""
+
+    step_s = 0.02
+    token_s = 0.0003
+    stuck_after_s = 20
+
+    def load(self, settings, spec):
+        if Path(settings.model, REFUSAL_FILE).exists():
+            raise StartupError("The test forbids it.")
+        loaded = super().load(replace(settings, device="cpu", threads=1), spec)
+        runner, launch = loaded.engine.runner, loaded.engine.runner.launch
+
+        def launch_slowly(plan):
+            time.sleep(self.step_s + self.token_s * sum(it.stop - it.start for it in plan))
+            return launch(plan)
+
+        runner.launch = launch_slowly
+        return loaded
+
+
+class Probe:
+    """One replica. Its methods run functions of this module there."""
+
+    def __init__(self, address):
+        self.address = address
+        self.name = replica_name(address)
+        self._actor = ray.get_actor(address, namespace="serve")
+
+    def get(self, path):
+        return self._call(_get, path)
+
+    def count(self, path):
+        return self._call(_count, path)
+
+    def set(self, name, value):
+        self._call(_set, name, value)
+
+    def place(self):
+        """Its process id, node and visible GPUs."""
+        return self._call(_place)
+
+    def on_engine(self, function):
+        return self._call(_on_engine, function)
+
+    def freeze(self):
+        self._call(_freeze)
+
+    def _call(self, function, *arguments):
+        return ray.get(self._actor.__ray_call__.remote(function, *arguments), timeout=120)
+
+
+def state(deployment=controller.ENGINE):
+    return asyncio.run(controller.deployment_states(APP)).get(deployment)
+
+
+def running(deployment=controller.ENGINE):
+    return {probe.name: probe for probe in map(Probe, state(deployment).running)}
+
+
+def wait_until_clean():
+    engines = running().values()
+    assert engines
+    for engine in engines:
+        wait_until(lambda engine=engine: engine.on_engine(is_idle), "the replica is idle", 30)
+        engine.on_engine(assert_clean)
+
+
+def is_idle(engine):
+    return not (engine.has_work or engine.transfers)
+
+
+def count_requests(engine):
+    """How many run, and how many wait."""
+    return len(engine.scheduler.running), len(engine.scheduler.waiting)
+
+
+def leak_a_block(engine):
+    engine.scheduler.pool.free.pop()
+
+
+def _served():
+    return serve.get_replica_context().servable_object
+
+
+def _get(_, path):
+    return attrgetter(path)(_served())
+
+
+def _count(_, path):
+    return len(attrgetter(path)(_served()))
+
+
+def _set(_, name, value):
+    setattr(_served(), name, value)
+
+
+def _place(_):
+    node = ray.get_runtime_context().get_node_id()
+    return {"pid": os.getpid(), "node": node, "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
+
+
+def _on_engine(_, function):
+    return _served().loop.call(function).result(60)
+
+
+def _freeze(_):
+    _served().loop.call(lambda engine: threading.Event().wait())
+
+
+if __name__ == "__main__":
+    from tests.support import fleet  # so that its functions travel by name
+
+    ray.init()
+    fleet.wait_until_clean()

@@ -42,7 +42,7 @@ FAMILIES = {
 
 # Options that alter the forward pass, with the values at which it is ours. Relatives of these
 # families are published under the same `model_type`, with such options added.
-_OFF = (None, False, {}, [])
+_OFF: tuple[Any, ...] = (None, False, {}, [])
 _OPTIONS: dict[str, tuple[Any, ...]] = {
     "hidden_act": (None, "silu", "swish"),
     "is_causal": (None, True),

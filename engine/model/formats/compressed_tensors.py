@@ -16,7 +16,7 @@ from warmkv.kernels.weights import Quantized
 
 TENSORS = ["weight_packed", "weight_scale", "weight_shape", "weight_zero_point"]
 
-_OPTIONS = {
+_OPTIONS: dict[str, tuple[Any, ...]] = {
     "format": ("pack-quantized",),
     "kv_cache_scheme": (None,),
     "moe_sparsity_config": (None, {}),

@@ -36,9 +36,9 @@ class Tile(NamedTuple):
     stages: int
 
 
-NARROW = Tile(rows=16, keys=64, warps=4, stages=3)
+NARROW = Tile(rows=16, keys=64, warps=4, stages=5)  # the page table takes half of the stages
 WIDE = Tile(rows=128, keys=64, warps=8, stages=2)
-EXACT = Tile(rows=64, keys=32, warps=4, stages=3)  # for every step: shape decides the order of sums
+EXACT = Tile(rows=32, keys=64, warps=4, stages=3)  # for every step: shape decides the order of sums
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,7 @@ class TritonAttention:
             folds=self.exact,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=255 if self.exact else None,  # or ptxas spills to fit one more program
             **shared,
         )
         if spread:
@@ -126,7 +127,8 @@ def _attend(
         return
     kv_head, rows, dims = tl.program_id(1), tl.arange(0, tile_rows), tl.arange(0, padded_size)
     is_real = first_token + rows // group < stop_token
-    token = tl.minimum(first_token + rows // group, stop_token - 1).to(tl.int64)
+    in_tile = tl.minimum(rows // group, stop_token - first_token - 1)  # spare rows repeat the last
+    token = (first_token + in_tile).to(tl.int64)
     head = kv_head * group + rows % group
     in_head = dims[None, :] < size
     query_row = token * (group + 2) * kv_heads + head
@@ -139,7 +141,7 @@ def _attend(
     stop_tile = tl.cdiv(stop_key, tile_keys)
     table = page_table + sequence.to(tl.int64) * table_stride
     context = (keys + kv_head * size, values + kv_head * size, table, stop_key)
-    asking = (queries, first_position + rows // group, window, scale)
+    asking = (queries, first_position + in_tile, window, scale)
 
     if partials is None and not folds:
         top, total, sums = _attend_to_tiles(

@@ -3,7 +3,9 @@
 Temporaries come from torch's caching allocator, or from the graphs' shared pool when recorded.
 """
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -101,7 +103,20 @@ class CudaKernels:
         """Also runs `calls` once: a capture may not load kernels or set cuBLAS up."""
         calls()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
+        capture = torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local")
+        with _collector_paused(), capture:
             calls()
         self._graph_pool = graph.pool()
         return graph.replay
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Destroying a graph, such as a discarded engine's, would invalidate a capture under way."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -30,7 +30,7 @@ class Tile(NamedTuple):
 
 
 TILES = (
-    Tile(tokens=16, outputs=32, inputs=256, warps=2, stages=4),
+    Tile(tokens=16, outputs=32, inputs=256, warps=4, stages=4),
     Tile(tokens=64, outputs=64, inputs=64, warps=4, stages=4),
     Tile(tokens=128, outputs=128, inputs=64, warps=8, stages=3),
 )
@@ -81,9 +81,11 @@ class Matrix:
 
     def _arguments(self, tile_inputs: int) -> dict[str, Any]:
         return {
-            "matrix": (self.data, self.data.shape[1], self.group_size),
+            "data": self.data,
             "scales": self.scales,
             "zeros": self.zeros,
+            "row_length": self.data.shape[1],
+            "group_size": self.group_size,
             "inputs": self.inputs,
             "bits": self.bits,
             "tile_inputs": tile_inputs,
@@ -98,9 +100,11 @@ def _multiply(
     bias: tl.tensor,
     tokens: tl.tensor,
     outputs: tl.tensor,
-    matrix: tl.tuple,
+    data: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    row_length: tl.tensor,
+    group_size: tl.tensor,
     inputs: tl.tensor,
     bits: tl.constexpr,
     run: tl.constexpr,
@@ -117,13 +121,14 @@ def _multiply(
     # Past an edge, a tile reads the last row again and stores nothing.
     x_rows = x + tl.minimum(token, tokens - 1).to(tl.int64)[None, :] * inputs
     rows = tl.minimum(output, outputs - 1).to(tl.int64)[:, None]
+    matrix = (data, row_length, group_size, inputs)
 
     # Weights are the left operand, the only one that Hopper's tensor cores take from registers.
     sums = tl.zeros([tile_outputs, tile_tokens], tl.float32)
     for step in range(tl.cdiv(inputs, tile_inputs)):
         columns = step * tile_inputs + tl.arange(0, tile_inputs)[:, None]
         activations = tl.load(x_rows + columns, columns < inputs, 0.0)
-        weights = _load_weights(matrix, scales, zeros, inputs, rows, step, bits, run, tile_inputs)
+        weights = _load_weights(matrix, scales, zeros, rows, step, bits, run, tile_inputs)
         sums = tl.dot(weights.to(activations.dtype), activations, sums)
     if bias is not None:
         sums += tl.load(bias + rows).to(tl.float32)
@@ -135,9 +140,11 @@ def _multiply(
 def _lookup(
     out: tl.tensor,
     row_ids: tl.tensor,
-    matrix: tl.tuple,
+    data: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    row_length: tl.tensor,
+    group_size: tl.tensor,
     inputs: tl.tensor,
     bits: tl.constexpr,
     run: tl.constexpr,
@@ -145,7 +152,8 @@ def _lookup(
 ) -> None:
     token, step = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row = tl.load(row_ids + token).to(tl.int64) + tl.zeros([1, 1], tl.int64)
-    weights = _load_weights(matrix, scales, zeros, inputs, row, step, bits, run, tile_inputs)
+    matrix = (data, row_length, group_size, inputs)
+    weights = _load_weights(matrix, scales, zeros, row, step, bits, run, tile_inputs)
     columns = step * tile_inputs + tl.arange(0, tile_inputs)[None, :]
     tl.store(out + token * inputs + columns, weights, columns < inputs)
 
@@ -155,7 +163,6 @@ def _load_weights(
     matrix: tl.tuple,
     scales: tl.tensor,
     zeros: tl.tensor,
-    inputs: tl.tensor,
     rows: tl.tensor,  # [rows, 1]
     step: tl.tensor,
     bits: tl.constexpr,
@@ -163,7 +170,7 @@ def _load_weights(
     tile_inputs: tl.constexpr,
 ) -> tl.tensor:
     """`[rows, tile_inputs]` weights from `step * tile_inputs` on; finite past a row's end."""
-    data, row_length, group_size = matrix
+    data, row_length, group_size, inputs = matrix
     width: tl.constexpr = tile_inputs // 2 if bits == 4 else tile_inputs
     columns = step * width + tl.arange(0, width)[None, :]
     weights = tl.load(data + rows * row_length + columns, columns < row_length, 0)

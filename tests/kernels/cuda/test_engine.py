@@ -1,0 +1,192 @@
+"""A whole model through the GPU path: pinned copies, graphs, padding, overlap and the sampler."""
+
+import pytest
+import torch
+
+from tests.support.engines import Driver, assert_clean, build_engine, make_request
+from tests.support.gpu import ON_CARD, waiting_forbidden
+from warmkv.engine.core.engine import DeviceLostError
+
+SETTINGS = {
+    "device": "cuda",
+    "dtype": "float16",
+    "attention_backend": "triton",
+    "block_size": 4,
+    "kv_cache_tokens": 256,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 12,
+}
+PROMPT = [5, 9, 33, 4, 60, 17, 8, 21, 40, 3, 11, 52, 7, 30]
+
+
+def start(folder, **changes):
+    """An engine whose pool is full of NaN, and whose launches may not wait for the card."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not ON_CARD:  # slow when interpreted, and tested apart
+            patch.setattr("warmkv.kernels.cuda.guard.find_fault", lambda *_: None)
+        engine = build_engine(folder, **SETTINGS | changes)
+    engine.runner.cache.keys.fill_(torch.nan)
+    engine.runner.cache.values.fill_(torch.nan)
+    engine.runner.launch = waiting_forbidden()(engine.runner.launch)
+    return Driver(engine)
+
+
+@pytest.fixture(scope="module")
+def shared_driver(tiny, gpu):
+    return start(tiny[0])
+
+
+@pytest.fixture
+def driver(shared_driver):
+    yield shared_driver
+    assert_clean(shared_driver.engine)
+
+
+def logprobs_of(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+
+
+def assert_follows_model(driver, request, model, *, greedy=True, tolerance=0.03):
+    tokens = [*request.prompt, *driver.tokens(request)]
+    assert len(tokens) == len(request.prompt) + request.params.max_tokens
+    rows = logprobs_of(model, tokens)[len(request.prompt) - 1 : -1].tolist()
+    for (token, reported), row in zip(driver.answer(request), rows, strict=True):
+        assert reported.logprob == pytest.approx(row[token], abs=tolerance)
+        assert not greedy or row[token] > max(row) - tolerance
+        for other, logprob in reported.top:
+            assert logprob == pytest.approx(row[other], abs=tolerance)
+
+
+def test_overlapped_padded_steps_follow_transformers(driver, tiny):
+    requests = [
+        driver.add(PROMPT, max_tokens=5, logprobs=2),
+        driver.add([7], max_tokens=4, logprobs=0),
+        driver.add([1, 2, 3], max_tokens=6, logprobs=1, temperature=1, top_k=8, top_p=0.9),
+    ]
+    planned_ahead, decode_sizes = 0, set()
+    while driver.engine.has_work:
+        planned_ahead += driver.engine.in_flight is not None
+        plan = driver.step().plan
+        if all(chunk.stop - chunk.start == 1 for chunk in plan):
+            decode_sizes.add(len(plan))
+    assert planned_ahead >= 5
+    assert 3 in decode_sizes  # padded to 4
+    for request in requests:
+        assert_follows_model(driver, request, tiny[1], greedy=not request.params.temperature)
+
+    again = driver.run(PROMPT, max_tokens=2, logprobs=0)
+    assert driver.cached_tokens(again) == 12
+    assert_follows_model(driver, again, tiny[1])
+
+
+def test_padding_writes_only_the_spare_page(driver):
+    cache = driver.engine.runner.cache
+    for token in range(4):  # the fourth leaves its block in the row that is then padding
+        driver.add([token] * 2, max_tokens=1 if token == 3 else 2)
+    driver.step()
+    cache.values[:, cache.spare_page] = torch.nan
+    before = cache.values.nan_to_num()
+    plan = driver.step().plan
+    changed = (cache.values.nan_to_num() != before)[-1].flatten(2).any(2).nonzero().tolist()
+    own = [[chunk.lease.block_ids[chunk.start // 4], chunk.start % 4] for chunk in plan]
+    assert len(plan) == 3
+    assert changed == sorted([*own, [cache.spare_page, 0]])
+    driver.drain()
+
+
+def test_prompt_logprobs_span_chunks_while_steps_overlap(driver, tiny):
+    request = driver.run(PROMPT[::-1], max_tokens=2, logprobs=0, prompt_logprobs=1)
+    scores = [entry.logprob for entry in driver.updates[request.id][0].prompt_logprobs]
+    rows = logprobs_of(tiny[1], PROMPT[::-1])
+    assert scores == pytest.approx(rows[range(13), PROMPT[::-1][1:]].tolist(), abs=0.03)
+    assert_follows_model(driver, request, tiny[1])
+
+
+class OddTokens:
+    def allowed_tokens(self, output):
+        return bytes([0b10101010] * 8)
+
+
+def test_rules_give_the_same_tokens_as_on_a_cpu(driver, tiny):
+    penalties = {"repetition_penalty": 3, "presence_penalty": 1, "frequency_penalty": 1}
+    stopping = {"logit_bias": {9: 100}, "stop_token_ids": [9], "min_tokens": 2}
+    answers = []
+    for each in (driver, Driver(build_engine(tiny[0]))):
+        requests = [
+            each.add([4, 4], max_tokens=4, **penalties),
+            each.add([6], max_tokens=9, **stopping),
+            make_request([8], max_tokens=4, temperature=1, seed=3),
+        ]
+        each.scheduler.add(requests[-1], OddTokens())
+        each.drain()
+        answers.append([each.tokens(request) for request in requests])
+    assert answers[0] == answers[1]
+    assert answers[0][1].index(9) == 2
+    assert all(token % 2 for token in answers[0][2])
+
+
+def test_a_stop_or_an_abort_drops_the_step_that_ran_ahead(driver, tiny):
+    stopped = driver.add([2], max_tokens=9, logit_bias={9: 100}, stop_token_ids=[9])
+    aborted, survivor = driver.add([3], max_tokens=9), driver.add([4], max_tokens=4, logprobs=0)
+    driver.step_until(lambda: driver.tokens(aborted))
+    driver.abort(aborted)
+    driver.drain()
+    assert driver.tokens(stopped) == [9]
+    assert len(driver.tokens(aborted)) == 1
+    assert_follows_model(driver, survivor, tiny[1])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_failed_row_feeds_no_bad_token_to_the_next_step(driver, tiny):
+    victim, survivor = driver.add([50], max_tokens=9), driver.add([51], max_tokens=4, logprobs=0)
+    page = driver.step().plan[0].lease.block_ids[0]
+    driver.engine.runner.cache.values[:, page] = torch.nan
+    while driver.engine.has_work:
+        driver.step()
+        assert driver.engine.runner._inputs.token_ids.max() < 61
+    assert driver.finish_reason(victim) == "error"
+    assert_follows_model(driver, survivor, tiny[1])
+
+
+def test_exact_answers_survive_batching_cache_hits_and_preemption(tiny):
+    driver = start(tiny[0], exact=True, kv_cache_tokens=24, max_num_seqs=2)
+    asked = {"max_tokens": 5, "logprobs": 3, "temperature": 1, "seed": 7}
+    alone = driver.run(PROMPT[:10], **asked)
+    driver.add(PROMPT[:6:-1], max_tokens=7)
+    crowded = driver.run(PROMPT[:10], **asked)
+    assert driver.cached_tokens(crowded) == 8
+    assert driver.scheduler.preemptions
+    assert driver.answer(crowded) == driver.answer(alone)
+    assert_follows_model(driver, alone, tiny[1], greedy=False)
+
+
+@pytest.mark.usefixtures("flash_attn")
+def test_flash_attn_serves_mixed_steps_and_padded_graphs(tiny, monkeypatch):
+    driver = start(tiny[0], attention_backend="auto", block_size=None, kv_cache_tokens=2048)
+    if ON_CARD:  # the stand-in's checks read values
+        monkeypatch.delattr(driver.engine.runner, "launch")
+    assert driver.engine.runner.decoder.kernels.attention.name == "flash-attn"
+    requests = [driver.add(PROMPT[:length], max_tokens=4, logprobs=0) for length in (9, 1, 4)]
+    driver.drain()
+    for request in requests:
+        assert_follows_model(driver, request, tiny[1])
+
+
+def test_int8_weights_give_the_same_logprobs_as_on_a_cpu(tiny):
+    answers = []
+    on_gpu = start(tiny[0], quantization="int8", max_num_seqs=1)
+    for each in (on_gpu, Driver(build_engine(tiny[0], quantization="int8"))):
+        answer = each.answer(each.run(PROMPT[:3], max_tokens=3, logprobs=0))
+        answers.append([number for token, entry in answer for number in (token, entry.logprob)])
+    assert answers[0] == pytest.approx(answers[1], abs=0.03)
+
+
+def test_a_device_fault_ends_the_engine(tiny, monkeypatch):
+    def fail(event):
+        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+
+    driver = start(tiny[0], max_num_seqs=1, max_num_batched_tokens=1)
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", fail)
+    with pytest.raises(DeviceLostError, match="illegal memory access"):
+        driver.run([1], max_tokens=1)

@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from tests.support.gpu import DEVICE
+from warmkv.kernels.cuda import guard
+from warmkv.kernels.cuda.backend import CudaKernels
+from warmkv.kernels.interface import Heads
+from warmkv.kernels.reference import ReferenceKernels
+
+pytestmark = pytest.mark.usefixtures("flash_attn")
+
+STEPS = {
+    "decodes": [(600, 601), (0, 1), (255, 256), (256, 257)],
+    "mixed": [(600, 601), (0, 40), (250, 300)],
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("heads", [Heads(8, 2, 128), Heads(3, 3, 64)], ids=str)
+@pytest.mark.parametrize("window", [None, 1, 30])
+@pytest.mark.parametrize("spans", STEPS.values(), ids=STEPS)
+def test_flash_attn_agrees_with_the_reference(spans, window, heads, dtype):
+    got, wanted = (
+        guard.attention_case(kernels, guard.Shapes(0, heads, 256), spans, window)[0].cpu()
+        for kernels in (CudaKernels(DEVICE, dtype, flash=True), ReferenceKernels(dtype=dtype))
+    )
+    assert guard.agrees(got, wanted, dtype)
+
+
+@pytest.mark.parametrize("spans", STEPS.values(), ids=STEPS)
+def test_small_pages_are_refused(spans):
+    kernels = CudaKernels(DEVICE, torch.float16, flash=True)
+    with pytest.raises((AssertionError, RuntimeError), match="divisible by 256"):
+        guard.attention_case(kernels, guard.Shapes(0, Heads(2, 1, 64), 16), spans)

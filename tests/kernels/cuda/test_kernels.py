@@ -1,0 +1,151 @@
+"""Each kernel against the reference. `guard.random_step` shuffles pages and fills gaps with NaN."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from tests.support.gpu import DEVICE, DTYPES
+from warmkv.kernels.cuda import attention, guard
+from warmkv.kernels.cuda.backend import CudaKernels, WeightFormat
+from warmkv.kernels.cuda.guard import Shapes
+from warmkv.kernels.interface import Heads, Pages, Rotation
+from warmkv.kernels.reference import ReferenceKernels
+
+pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+SHAPES = {
+    "head 128": Shapes(1024, Heads(4, 2, 128), 16, qk_norm=True),
+    "head 64, groups of 7": Shapes(896, Heads(7, 1, 64), 256),
+    "head 12, no groups": Shapes(72, Heads(2, 2, 12), 4, qk_norm=True),
+}
+FORMATS = {
+    "dense": WeightFormat(16, 0, None, has_bias=False),
+    "dense with bias": WeightFormat(16, 0, None, has_bias=True),
+    "4 bits in 128s": WeightFormat(4, 128, torch.float16, has_bias=True),
+    "4 bits in 32s": WeightFormat(4, 32, torch.float16, has_bias=False),
+    "8 bits in 96s": WeightFormat(8, 96, torch.bfloat16, has_bias=False),
+}
+each_shape = pytest.mark.parametrize("shapes", SHAPES.values(), ids=SHAPES)
+each_format = pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
+
+
+def unsplit_tokens(shapes):
+    return attention.MOST_SPLIT_HEADS // shapes.heads.kv + 1
+
+
+def assert_agrees(case, dtype, *arguments, **options):
+    got = case(CudaKernels(DEVICE, dtype, **options), *arguments)
+    for ours, wanted in zip(got, case(ReferenceKernels(dtype=dtype), *arguments), strict=True):
+        assert guard.agrees(ours.cpu(), wanted, dtype)
+
+
+@each_shape
+def test_residual_and_norm(shapes, dtype):
+    assert_agrees(guard.norm_case, dtype, shapes)
+
+
+@each_shape
+def test_rotation_writes_its_own_slots_and_no_others(shapes, dtype):
+    assert_agrees(guard.rotation_case, dtype, shapes, [(254, 258), (0, 1), (15, 17)])
+
+
+@each_shape
+@pytest.mark.parametrize("window", [None, 70])
+@pytest.mark.parametrize("step", ["split", "mixed", "decodes"])
+def test_attention_on_ragged_batches(step, window, shapes, dtype):
+    many = unsplit_tokens(shapes)
+    spans = {
+        "split": [(400, 401), (0, 1), (191, 193)],
+        "mixed": [(130, 131), (60, 60 + many + 70), (0, 3), (63, 64)],
+        "decodes": [(200, 201), *((n, n + 1) for n in range(many))],
+    }[step]
+    assert_agrees(guard.attention_case, dtype, shapes, spans, window)
+
+
+def test_attention_with_fewer_programs_than_splits(dtype, monkeypatch):
+    monkeypatch.setattr(attention, "WANTED_PROGRAMS", 2)
+    assert_agrees(guard.attention_case, dtype, SHAPES["head 64, groups of 7"], [(1000, 1001)])
+
+
+def test_attention_with_a_group_wider_than_its_tile(dtype):
+    assert_agrees(guard.attention_case, dtype, Shapes(0, Heads(20, 1, 16), 16), [(70, 72)])
+
+
+@pytest.mark.parametrize("window", [None, 1, 100])
+def test_exact_attention_gives_a_token_the_same_bits_in_any_step(window, dtype):
+    shapes, kernels = SHAPES["head 64, groups of 7"], CudaKernels(DEVICE, dtype, exact=True)
+    spans = [(180, 200 + unsplit_tokens(shapes)), (9, 10)]  # across the edge of a split, at 192
+    assert_agrees(guard.attention_case, dtype, shapes, spans, window, exact=True)
+    (whole,) = guard.attention_case(kernels, shapes, spans, window)
+    qkv, pages, batch = guard.random_step(kernels, shapes, spans)
+    for start, stop in [(0, 1), (11, 12), (10, 14), (7, 8 + unsplit_tokens(shapes))]:
+        part = dataclasses.replace(
+            batch,
+            positions=batch.positions[start:stop],
+            query_starts=batch.query_starts.new_tensor([0, stop - start]),
+            page_table=batch.page_table[:1],
+            longest_query=stop - start,
+        )
+        out = torch.empty_like(whole[start:stop])
+        kernels.attend(out, qkv[start:stop].clone(), shapes.heads, pages, part, window)
+        assert torch.equal(out, whole[start:stop])
+
+
+def test_pages_beyond_two_to_the_31_elements(dtype):
+    """Only the pages that are used take memory on a CPU."""
+    shapes, kernels = SHAPES["head 128"], CudaKernels(DEVICE, dtype)
+    qkv, near, batch = guard.random_step(kernels, shapes, [(30, 33)])
+    skipped = 2**31 // near.keys[0].numel()
+    pool = near.keys.new_empty(skipped + 2 * len(near.keys), *near.keys.shape[1:])
+    pool[skipped:] = torch.cat([near.keys, near.values])
+    far = Pages(pool, pool[len(near.keys) :], near.page_size)
+    moved = dataclasses.replace(batch, page_table=batch.page_table + skipped)
+    rotation = Rotation(torch.rand(33, 128, device=DEVICE))
+    outputs = []
+    for pages, step in ((near, batch), (far, moved)):
+        rotated, out = qkv.clone(), qkv.new_empty(3, 4 * 128)
+        kernels.rotate_and_store(rotated, shapes.heads, rotation, pages, step)
+        kernels.attend(out, rotated, shapes.heads, pages, step, None)
+        outputs.append(out)
+    assert torch.equal(*outputs)
+
+
+@each_format
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs"), [(1, 70, 301), (33, 64, 256), (130, 9, 72)]
+)
+def test_products_in_every_tile_shape(tokens, outputs, inputs, form, dtype):
+    assert_agrees(guard.product_case, dtype, form, tokens, outputs, inputs)
+
+
+@each_format
+def test_exact_products_give_a_token_the_same_bits_in_any_batch(form, dtype):
+    kernels = CudaKernels(DEVICE, dtype, exact=True)
+    linear = kernels.linear(guard.random_weight(form, 70, 130, dtype))
+    x = torch.randn(70, 130, device=DEVICE).to(dtype)
+    among, alone = x.new_empty(70, 70), x.new_empty(1, 70)
+    linear.multiply(among, x)
+    for row in (37, 69):
+        linear.multiply(alone, x[row : row + 1].clone())
+        assert torch.equal(alone[0], among[row])
+
+
+def test_products_cover_more_than_one_band_of_tokens(dtype):
+    assert_agrees(guard.product_case, dtype, FORMATS["dense"], 9 * 64 + 1, 70, 32, exact=True)
+
+
+@each_format
+def test_embedding_and_gate(form, dtype):
+    assert_agrees(guard.lookup_case, dtype, form, 601)
+    assert_agrees(guard.gate_case, dtype, form, 13)
+
+
+def test_gate_wider_than_one_program(dtype):
+    assert_agrees(guard.gate_case, dtype, FORMATS["dense"], 1100)
+
+
+@pytest.mark.parametrize(("name", "row_bytes"), [("4 bits in 128s", 128), ("8 bits in 96s", 256)])
+def test_quantized_weights_stay_packed(name, row_bytes, dtype):
+    linear = CudaKernels(DEVICE, dtype).linear(guard.random_weight(FORMATS[name], 8, 256, dtype))
+    assert linear.matrix.data.nbytes == 8 * row_bytes

@@ -1,0 +1,174 @@
+import dataclasses
+import sys
+from itertools import pairwise
+
+import pytest
+import torch
+
+from tests.support.engines import build_engine
+from tests.support.gpu import DEVICE, FREE_BYTES
+from warmkv.engine.defaults import settle
+from warmkv.engine.errors import StartupError
+from warmkv.engine.execution.devices import Gpu
+from warmkv.engine.model.config import read_spec
+from warmkv.engine.settings import EngineSettings
+from warmkv.engine.startup import load_engine
+from warmkv.kernels.cuda import guard
+from warmkv.kernels.cuda.backend import CudaKernels, WeightFormat
+from warmkv.kernels.interface import Heads
+
+SMALL = {"device": "cuda", "dtype": "float16", "max_num_seqs": 1, "max_num_batched_tokens": 2}
+
+
+@pytest.fixture(scope="module")
+def spec(tiny):
+    return read_spec(EngineSettings(model=str(tiny[0])))
+
+
+@pytest.fixture
+def no_flash_attn(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", None)
+
+
+def choice(spec, **settings):
+    settled = settle(EngineSettings(**settings), spec, "cuda")
+    assert settle(settled, spec, "cuda") == settled  # a replica settles the fleet's choice again
+    return settled.attention_backend, settled.block_size, settled.dtype
+
+
+@pytest.mark.usefixtures("flash_attn")
+def test_flash_attn_is_taken_when_installed_and_nothing_rules_it_out(spec):
+    assert choice(spec) == ("flash-attn", 256, "bfloat16")
+    assert choice(spec, block_size=512)[:2] == ("flash-attn", 512)
+    for obstacle in ({"exact": True}, {"block_size": 16}, {"attention_backend": "triton"}):
+        assert choice(spec, **obstacle)[:2] == ("triton", 16)
+
+
+@pytest.mark.usefixtures("no_flash_attn")
+def test_without_flash_attn_triton_is_taken_and_dtype_follows_the_checkpoint(spec):
+    assert choice(dataclasses.replace(spec, dtype="float16")) == ("triton", 16, "float16")
+
+
+@pytest.mark.usefixtures("no_flash_attn")
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"attention_backend": "flash-attn"}, "flash-attn, which cannot be imported"),
+        ({"attention_backend": "flash-attn", "exact": True}, "cannot give 'exact'"),
+        ({"attention_backend": "flash-attn", "block_size": 16}, "'block_size' of 256"),
+        ({"kv_cache_dtype": "float32"}, "'kv_cache_dtype' cannot be float32"),
+    ],
+)
+def test_a_choice_that_cannot_be_honoured_stops_the_start(tiny, settings, message):
+    with pytest.raises(StartupError, match=message):
+        build_engine(tiny[0], **SMALL | settings)
+
+
+def test_a_head_size_without_kernels_is_refused(spec):
+    with pytest.raises(StartupError, match="head size is 256"):
+        choice(dataclasses.replace(spec, head_size=256))
+
+
+@pytest.mark.parametrize(
+    ("function", "answer", "message"),
+    [("is_available", False, "sees no GPU"), ("get_device_capability", (7, 5), "too old")],
+)
+def test_a_missing_or_old_card_is_named(tiny, monkeypatch, function, answer, message):
+    monkeypatch.setattr(torch.cuda, function, lambda *_: answer)
+    with pytest.raises(StartupError, match=message):
+        build_engine(tiny[0], **SMALL)
+
+
+def test_weights_that_do_not_fit_are_named(tiny, monkeypatch):
+    def exhaust(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(CudaKernels, "linear", exhaust)
+    with pytest.raises(StartupError, match="does not fit in the free memory"):
+        build_engine(tiny[0], **SMALL)
+
+
+def test_a_pool_too_large_is_refused(tiny, monkeypatch):
+    monkeypatch.setattr(guard, "find_fault", lambda *_: None)
+    with pytest.raises(StartupError, match="Set kv_cache_tokens under"):
+        build_engine(tiny[0], **SMALL, kv_cache_tokens=2**40)
+
+
+@pytest.mark.usefixtures("no_flash_attn")
+def test_auto_takes_the_card_passes_the_guard_and_sizes_the_pool_after_a_full_step(
+    spec, monkeypatch
+):
+    forward, widest = CudaKernels.attend, [0]
+
+    def attend(kernels, out, qkv, heads, pages, *rest):
+        if len(pages.keys) == 1:  # no pool yet
+            widest[0] = len(qkv)
+        forward(kernels, out, qkv, heads, pages, *rest)
+
+    monkeypatch.setattr(CudaKernels, "attend", attend)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (FREE_BYTES // widest[0], 0))
+    settings = SMALL | {"device": "auto", "max_num_batched_tokens": 4, "kv_cache_fraction": 0.5}
+    loaded = load_engine(EngineSettings(**settings), spec)
+    assert loaded.device_name.endswith("(float16, triton attention)")
+    blocks = len(loaded.engine.scheduler.pool.blocks)
+    assert blocks * loaded.cache.format.block_bytes == FREE_BYTES / 4 * 0.5
+
+
+def test_a_wrong_kernel_stops_the_start_by_name(tiny, monkeypatch):
+    monkeypatch.setattr(CudaKernels, "rotate_and_store", lambda *_: None)
+    with pytest.raises(StartupError, match="The rotation and cache write kernel disagrees"):
+        build_engine(tiny[0], **SMALL)
+
+
+def ignore_window(original):
+    return lambda *arguments: original(*arguments[:-1], None)
+
+
+def do_nothing(original):
+    return lambda *_, **__: None
+
+
+def crash(original):
+    return lambda *_, **__: 1 / 0
+
+
+@pytest.mark.parametrize(
+    ("target", "spoil", "name", "verdict"),
+    [
+        ("backend.CudaKernels.add_norm", do_nothing, "residual and RMSNorm", "disagrees"),
+        ("backend.CudaKernels.attend", ignore_window, "Triton attention", "disagrees"),
+        ("product.Matrix.multiply", do_nothing, "4-bit matrix product", "disagrees"),
+        ("product.Matrix.lookup", do_nothing, "4-bit embedding", "disagrees"),
+        ("rowwise.silu_multiply", do_nothing, "SiLU-multiply", "disagrees"),
+        ("backend.CudaKernels.sample", do_nothing, "sampling", "disagrees"),
+        ("backend.CudaKernels.log_sum_exp", crash, "log-sum-exp", "failed to run: ZeroDivision"),
+    ],
+)
+def test_the_guard_covers_every_kernel(target, spoil, name, verdict, monkeypatch):
+    kernels = CudaKernels(DEVICE, torch.float16)
+    kernels.linear(guard.random_weight(WeightFormat(4, 32, torch.float16, False), 8, 32, None))
+    shapes = guard.Shapes(32, Heads(1, 1, 16), 16, windowed=True)
+    own_cases = [case for case in guard.cases(kernels, shapes) if case[0] == name]
+    monkeypatch.setattr(guard, "cases", lambda *_: own_cases)
+    monkeypatch.setattr(f"warmkv.kernels.cuda.{target}", spoil(CudaKernels.attend))
+    assert guard.find_fault(kernels, shapes).startswith(f"The {name} kernel {verdict}")
+
+
+def test_the_guard_notices_a_product_that_is_right_but_not_exact(monkeypatch):
+    def multiply(matrix, out, x, bias, exact):
+        out.copy_(x[:, : out.shape[1]] * (1 + (len(x) > 1) * 2**-9))
+
+    kernels = CudaKernels(DEVICE, torch.float16, exact=True)
+    kernels.linear(torch.ones(8, 8))
+    monkeypatch.setattr(guard, "cases", lambda *_: [])
+    monkeypatch.setattr("warmkv.kernels.cuda.product.Matrix.multiply", multiply)
+    fault = guard.find_fault(kernels, guard.Shapes(32, Heads(1, 1, 16), 16))
+    assert fault == "The 16-bit matrix product kernel is not exact."
+
+
+@pytest.mark.parametrize("most", [1, 3, 100, 256, 1024])
+def test_graph_sizes_are_few_and_pad_little(most):
+    sizes = Gpu(EngineSettings(dtype="float16")).decode_sizes(most)
+    assert (sizes[0], sizes[-1]) == (1, most)
+    assert len(sizes) < 30
+    assert all(0 < larger - size <= max(8, size / 4) for size, larger in pairwise(sizes))

@@ -1,0 +1,18 @@
+"""The engine's tests launch under `waiting_forbidden`, which is worth only what it can catch."""
+
+import pytest
+import torch
+
+from tests.support.gpu import DEVICE, waiting_forbidden
+from warmkv.engine.execution.kv_cache import CacheFormat, KVCache
+
+
+def test_reading_from_the_card_and_unpinned_copies_are_caught():
+    cache = KVCache(CacheFormat(1, 1, (1,), (1,), torch.float16), 2, DEVICE)
+    blocks = cache.read([1])
+    for call in (lambda: cache.read([1]), lambda: cache.write([0], *blocks)):
+        with (
+            waiting_forbidden(),
+            pytest.raises((AssertionError, RuntimeError), match=r"waits|sync"),
+        ):
+            call()

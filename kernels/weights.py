@@ -11,7 +11,7 @@ class Quantized:
     """`weight[o, i] = (codes[o, i] - zeros[o, g]) * scales[o, g]`, where `g = i // group_size`."""
 
     codes: Tensor  # [outputs, inputs] uint8, each under 2**bits
-    scales: Tensor  # [outputs, groups], 16-bit floats
+    scales: Tensor  # [outputs, groups], floats
     zeros: Tensor  # [outputs, groups] uint8
     bits: int  # 4 or 8
     group_size: int  # a multiple of 32; the last group may be short
@@ -21,7 +21,7 @@ class Quantized:
         return self.codes.shape
 
     def dequantize(self) -> Tensor:
-        """The float32 matrix. Each product is exact, so every backend sees the same weights."""
+        """The float32 matrix. With 16-bit scales, each product is exact."""
         groups = torch.arange(self.shape[1]) // self.group_size
         return (self.codes.float() - self.zeros[:, groups]) * self.scales[:, groups]
 

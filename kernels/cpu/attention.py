@@ -1,9 +1,12 @@
 """Paged causal attention, reading the pages in place.
 
-A task is one KV head for a run of one sequence's tokens. Its rows are those tokens' query heads,
-so that they all share each load of a key or a value. The softmax is online, over spans of keys that
-start at fixed positions. A key that a row must not see gets a weight of exactly 0, which leaves the
-row's sums as they are, so a row's result does not depend on the rows beside it.
+A task is one KV head for a run of the batch's tokens, and its rows are those tokens' query heads.
+Neighbouring rows that read the same pages share each load of a key or a value: the heads of a
+group, the tokens of a chunk, and sequences with a common prefix.
+
+The softmax is online, over spans of keys that start at fixed positions. A key that a row must not
+see gets a weight of exactly 0, which leaves the row's sums as they are. So a row's result does not
+depend on the rows beside it.
 """
 
 import math
@@ -13,17 +16,15 @@ from torch import Tensor
 
 from warmkv.kernels.cpu.native import Pointer, Tile, inline, prefetch
 from warmkv.kernels.cpu.pages import Paged, head_of, key_at, table_of, value_at
-from warmkv.kernels.cpu.panels import round_up
 from warmkv.kernels.cpu.program import Call, Kernel
 from warmkv.kernels.cpu.storage import load, load_halves, load_up_to, store, store_up_to
 from warmkv.kernels.cpu.target import HALF, LANES, TILE_ROWS
-from warmkv.kernels.cpu.tile import add_outer_product, load_tile, store_tile, tiled
+from warmkv.kernels.cpu.tile import add_outer_product, load_tile, store_rows, store_tile, tiled
 from warmkv.kernels.cpu.vector import exp, max_lane, maximum, splat, sum_lanes
-from warmkv.kernels.interface import Batch
 
 MAX_HEAD_SIZE = 256
 _SPAN = 256
-_TASK_ROWS = 48
+_MOST_TASK_TILES = 4
 _NO_WINDOW = 2**31
 _NO_SCORE = -1e30  # finite, since the first span subtracts it from itself
 
@@ -39,7 +40,6 @@ _SCORES_ROW = _SPAN + LANES + 16
 class Attend(NamedTuple):
     paged: Paged
     out: Pointer
-    query_starts: Pointer
     tokens: int
     task_tokens: int
     window: int
@@ -55,14 +55,16 @@ class Keys(NamedTuple):
     stop: int
 
 
-def attend(out: Tensor, source: Paged, batch: Batch, window: int | None) -> Call:
+def attend(out: Tensor, source: Paged, window: int | None, threads: int) -> Call:
     if source.head_size > MAX_HEAD_SIZE:
         raise ValueError(f"Heads of {source.head_size} exceed the limit of {MAX_HEAD_SIZE}.")
     tokens, group = out.shape[0], source.query_heads // source.kv_heads
-    task_tokens = max(1, _TASK_ROWS // group)
-    arguments = Attend(source, out, batch.query_starts, tokens, task_tokens, window or _NO_WINDOW)
-    scratch = TILE_ROWS * _SCORES_ROW + round_up(task_tokens * group, TILE_ROWS) * _ROW
-    return _attend.call(arguments, source.kv_heads * tokens, scratch)
+    # As many rows as leave each thread a few tasks, in whole tiles once they fill one.
+    rows = min(tokens * source.query_heads // (3 * threads), _MOST_TASK_TILES * TILE_ROWS)
+    task_tokens = max(1, (rows - rows % TILE_ROWS or rows) // group)
+    arguments = Attend(source, out, tokens, task_tokens, window or _NO_WINDOW)
+    scratch = TILE_ROWS * _SCORES_ROW + (task_tokens * group + TILE_ROWS) * _ROW
+    return _attend.call(arguments, source.kv_heads * -(-tokens // task_tokens), scratch)
 
 
 @tiled
@@ -116,7 +118,9 @@ def _weigh(row: Pointer, scores: Pointer, start: int, stop: int, count: int, wid
 
 @tiled
 @inline
-def _add_values(like: Tile, p: Paged, keys: Keys, rows: Pointer, weights: Pointer) -> None:
+def _add_values(
+    like: Tile, p: Paged, keys: Keys, rows: Pointer, weights: Pointer, height: int
+) -> None:
     for column in range(0, p.value_width, LANES):
         tile = load_tile(like, rows + (_SUMS + column), _ROW)
         position = keys.start
@@ -127,7 +131,7 @@ def _add_values(like: Tile, p: Paged, keys: Keys, rows: Pointer, weights: Pointe
                 tile = add_outer_product(tile, weights + i, _SCORES_ROW, load(values))
                 values += p.value_width
             position = page_stop
-        store_tile(tile, rows + (_SUMS + column), _ROW, HALF)
+        store_rows(tile, rows + (_SUMS + column), _ROW, height)  # the next are another token's
 
 
 @inline
@@ -146,38 +150,69 @@ def _end_row(row: Pointer, out: Pointer, size: int) -> None:
         store_up_to(out + i, load(row + (_SUMS + i)) * scale, size - i)
 
 
+@inline
+def _reads_like_previous(p: Paged, token: int, span: int) -> bool:
+    """Whether `token` has the same pages in a span as the token before it, and may see them."""
+    if p.sequence_ids[token] == p.sequence_ids[token - 1]:
+        return True
+    if min(p.positions[token], p.positions[token - 1]) < span + _SPAN - 1:
+        return False
+    own, previous, differences = table_of(p, token), table_of(p, token - 1), 0
+    for page in range(span >> p.page_shift, ((span + _SPAN - 1) >> p.page_shift) + 1):
+        differences |= own[page] ^ previous[page]
+    return differences == 0
+
+
+@inline
+def _attend_span(
+    a: Attend, head: int, span: int, tokens: tuple[int, int], rows: Pointer, scores: Pointer
+) -> None:
+    """Take one span into the rows of a range of tokens that all have the same pages there."""
+    p, group = a.paged, a.paged.query_heads // a.paged.kv_heads
+    first, row_count = tokens[0], (tokens[1] - tokens[0]) * group
+    for top in range(0, row_count, TILE_ROWS):
+        height, tile_rows = min(TILE_ROWS, row_count - top), rows + top * _ROW
+        start, stop = span + _SPAN, span
+        for token in range(first + top // group, first + (top + height - 1) // group + 1):
+            start = min(start, p.positions[token] + 1 - a.window)
+            stop = max(stop, p.positions[token] + 1)
+        keys = Keys(table_of(p, first), head, span, max(start, span), min(stop, span + _SPAN))
+        if keys.start >= keys.stop:
+            continue
+        _score(height, (p, keys, tile_rows, scores))
+        count = (keys.stop - span + LANES - 1) & -LANES
+        token, member = divmod(first * group + top, group)
+        for row in range(height):
+            end = p.positions[token] + 1 - span
+            state, row_scores = tile_rows + row * _ROW, scores + row * _SCORES_ROW
+            _weigh(state, row_scores, end - a.window, end, count, p.value_width)
+            token, member = (token, member + 1) if member + 1 < group else (token + 1, 0)
+        _add_values(height, (p, keys, tile_rows, scores, height))
+
+
 @Kernel
 def _attend(arguments: Any, task: int, previous_task: int, scratch: Pointer) -> None:
     a: Attend = arguments[0]
-    p = a.paged
+    p, group = a.paged, a.paged.query_heads // a.paged.kv_heads
     # Head by head, so that sequences with one prefix find its pages in the processor's cache.
-    head, first_token = divmod(task, a.tokens)
-    sequence = p.sequence_ids[first_token]
-    if (first_token - a.query_starts[sequence]) % a.task_tokens:
-        return  # an earlier token's task covers this one
-    tokens = min(a.task_tokens, a.query_starts[sequence + 1] - first_token)
-    group, first_position = p.query_heads // p.kv_heads, p.positions[first_token]
-    scores, rows, row_count = scratch, scratch + TILE_ROWS * _SCORES_ROW, tokens * group
+    head, run = divmod(task, -(-a.tokens // a.task_tokens))
+    first, stop = run * a.task_tokens, min((run + 1) * a.task_tokens, a.tokens)
+    scores, rows = scratch, scratch + TILE_ROWS * _SCORES_ROW
 
-    for row in range(row_count):
-        query = head_of(p, first_token + row // group, head * group + row % group)
-        _begin_row(rows + row * _ROW, query, p.head_size)
-    first_span = max(0, first_position + 1 - a.window) // _SPAN * _SPAN
-    for span in range(first_span, first_position + tokens, _SPAN):
-        for top in range(0, row_count, TILE_ROWS):
-            height, tile_rows = min(TILE_ROWS, row_count - top), rows + top * _ROW
-            start = max(span, first_position + top // group + 1 - a.window)
-            stop = min(span + _SPAN, first_position + (top + height - 1) // group + 1)
-            if start >= stop:
-                continue
-            keys = Keys(table_of(p, first_token), head, span, start, stop)
-            _score(height, p, keys, tile_rows, scores)
-            count = (stop - span + LANES - 1) & -LANES
-            for row in range(height):
-                end = first_position + (top + row) // group + 1 - span
-                state, row_scores = tile_rows + row * _ROW, scores + row * _SCORES_ROW
-                _weigh(state, row_scores, end - a.window, end, count, p.value_width)
-            _add_values(height, p, keys, tile_rows, scores)
-    for row in range(row_count):
-        out_head = (first_token + row // group) * p.query_heads + head * group + row % group
-        _end_row(rows + row * _ROW, a.out + out_head * p.head_size, p.head_size)
+    context = 0
+    for token in range(first, stop):
+        context = max(context, p.positions[token] + 1)
+        for member in range(group):
+            query = head_of(p, token, head * group + member)
+            _begin_row(rows + ((token - first) * group + member) * _ROW, query, p.head_size)
+    for span in range(0, context, _SPAN):
+        leader = first
+        for token in range(first + 1, stop + 1):
+            if token == stop or not _reads_like_previous(p, token, span):
+                leaders_rows = rows + (leader - first) * group * _ROW
+                _attend_span(a, head, span, (leader, token), leaders_rows, scores)
+                leader = token
+    for token in range(first, stop):
+        for member in range(group):
+            out = a.out + (token * p.query_heads + head * group + member) * p.head_size
+            _end_row(rows + ((token - first) * group + member) * _ROW, out, p.head_size)

@@ -60,6 +60,7 @@ class CpuKernels:
 
     def __init__(self, threads: int) -> None:
         self._stream = _Stream(threads)
+        self._threads = threads
         self._arena = Arena()
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> CpuLinear:
@@ -83,7 +84,9 @@ class CpuKernels:
     def attend(
         self, out: Tensor, qkv: Tensor, heads: Heads, pages: Pages, batch: Batch, window: int | None
     ) -> None:
-        self._stream.submit(attention.attend(out, paged(qkv, heads, pages, batch), batch, window))
+        self._stream.submit(
+            attention.attend(out, paged(qkv, heads, pages, batch), window, self._threads)
+        )
 
     def sample(self, tokens: Tensor, logits: Tensor, controls: Tensor) -> None:
         self._stream.submit(sampling.sample(tokens, logits, controls))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from warmkv.kernels.cpu.native import Pointer, Tile, Vector, inline, prefetch
-from warmkv.kernels.cpu.panels import Panels, round_up
+from warmkv.kernels.cpu.panels import STREAMS, Panels, round_up
 from warmkv.kernels.cpu.program import Call, Kernel
 from warmkv.kernels.cpu.storage import lane, load, load_up_to, store, store_up_to
 from warmkv.kernels.cpu.target import HALF, LANES, TILE_ROWS
@@ -15,7 +15,7 @@ from warmkv.kernels.cpu.vector import fma, silu, splat, swap_halves
 _TILE_FLOATS = TILE_ROWS * LANES
 _BLOCK_FLOATS = 96 * 1024  # a block of input rows should stay in the second-level cache
 _LEAST_BLOCK_ROWS = 48  # but each pass over the weights must serve enough rows to pay for itself
-_PREFETCH_LEAD = 2048  # weights
+_PREFETCH_LEAD = 1024  # weights, in each stream
 
 
 class Product(NamedTuple):
@@ -37,7 +37,8 @@ class Product(NamedTuple):
 
 
 def multiply(out: Tensor, x: Tensor, weights: Panels, *, gated: bool) -> Call:
-    (rows, inputs), (panels, depth, _) = x.shape, weights.values.shape
+    (rows, inputs), panels = x.shape, weights.values.shape[1]
+    depth = round_up(inputs, LANES)
     blocks = -(-rows // max(_BLOCK_FLOATS // depth, _LEAST_BLOCK_ROWS))
     block_rows = round_up(-(-rows // blocks), TILE_ROWS)
     groups, outputs = -(-depth // weights.group_size), out.shape[1]
@@ -50,10 +51,18 @@ def multiply(out: Tensor, x: Tensor, weights: Panels, *, gated: bool) -> Call:
 
 
 def lookup(out: Tensor, token_ids: Tensor, weights: Panels) -> Call:
-    (rows, inputs), (panels, depth, _) = out.shape, weights.values.shape
+    (rows, inputs), panels = out.shape, weights.values.shape[1]
+    depth = round_up(inputs, LANES)
     groups = -(-depth // weights.group_size)
     product = Product(*weights, panels, depth, groups, out, token_ids, rows, inputs, 0, 0, 0)
     return _lookup.call(product, rows)
+
+
+@inline
+def _values_at(p: Product, panel: int, k: int) -> Pointer:
+    return (
+        p.values + ((k % STREAMS * p.panels + panel) * (p.depth // STREAMS) + k // STREAMS) * LANES
+    )
 
 
 @inline
@@ -70,17 +79,18 @@ def _group_transform(scales: Pointer, zeros: Pointer, group: int) -> tuple[Vecto
 def _multiply_tile(
     tile: Tile, p: Product, panel: int, x: Pointer, sums: Pointer, ahead: Pointer, pace: int
 ) -> None:
-    values = p.values + panel * p.depth * LANES
+    values, stream_size = _values_at(p, panel, 0), p.panels * (p.depth // STREAMS) * LANES
     for group in range(p.groups):
         factor, addend = _group_transform(p.scales, p.zeros, panel * p.groups + group)
         for _ in range(min(p.group_size, p.depth - group * p.group_size) // LANES):
-            for k in range(LANES):
-                prefetch(ahead)
-                weights = fma(load(values + k * LANES), factor, addend)
-                tile = add_outer_product(tile, x + k, LANES, weights)
+            for k in range(0, LANES, STREAMS):
+                for stream in range(STREAMS):
+                    prefetch(ahead + stream * stream_size)
+                    weights = fma(load(values + stream * stream_size), factor, addend)
+                    tile = add_outer_product(tile, x + (k + stream), LANES, weights)
+                values += LANES
                 ahead += pace
             x += _TILE_FLOATS
-            values += LANES * LANES
     store_tile(tile, sums, LANES, HALF)
 
 
@@ -117,14 +127,14 @@ def _multiply(arguments: Any, task: int, previous_task: int, scratch: Pointer) -
 
     # Only the first tile needs weights from memory. Spreading the prefetches of the next panel
     # over all tiles keeps memory and the multipliers busy at the same time.
-    tiles = -(-rows // TILE_ROWS)
-    pace = LANES if tiles == 1 else -(-LANES // (2 * tiles)) * 2
-    ahead = p.values + ((panel + 1) * p.depth * LANES - pace * p.depth + _PREFETCH_LEAD)
+    tiles, rounds = -(-rows // TILE_ROWS), p.depth // STREAMS
+    pace = -(-HALF // tiles) * 2  # even, for 4-bit weights
+    ahead = _values_at(p, panel + 1, 0) + (_PREFETCH_LEAD - pace * rounds)
     for row in range(0, rows, TILE_ROWS):
         height = min(TILE_ROWS, rows - row)
-        _multiply_tile(height, p, panel, packed + row * p.depth, sums, ahead, pace)
+        _multiply_tile(height, (p, panel, packed + row * p.depth, sums, ahead, pace))
         _write_rows(p, panel, sums, first + row, height)
-        ahead += pace * p.depth
+        ahead += pace * rounds
 
 
 @Kernel
@@ -134,5 +144,5 @@ def _lookup(arguments: Any, row: int, previous_task: int, scratch: Pointer) -> N
     for group in range(p.groups):
         factor, addend = _group_transform(p.scales, p.zeros, panel * p.groups + group)
         for k in range(group * p.group_size, min((group + 1) * p.group_size, p.inputs)):
-            weights = fma(load(p.values + (panel * p.depth + k) * LANES), factor, addend)
+            weights = fma(load(_values_at(p, panel, k)), factor, addend)
             p.out[row * p.inputs + k] = lane(weights, column)

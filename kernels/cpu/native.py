@@ -147,5 +147,5 @@ def _read(builder: ir.IRBuilder, pointer: Address, index: ir.Value) -> ir.Value:
 
 @primitive(types.none)
 def prefetch(builder: ir.IRBuilder, pointer: Address) -> None:
-    """Start a line on its way into the second-level cache. Any address is harmless."""
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer.value, I32(0), I32(2), I32(1))
+    """Start a line on its way into the caches. Any address is harmless."""
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer.value, I32(0), I32(3), I32(1))

@@ -1,6 +1,7 @@
 """Packs a weight matrix into panels: LANES outputs side by side, input after input.
 
-A matrix product then reads its weights strictly in order, one vector for each input.
+A matrix product then reads one vector for each input. Inputs are dealt in turn to a few streams,
+each contiguous, because a core gets more bandwidth from several streams than from one.
 """
 
 import contextlib
@@ -14,15 +15,17 @@ from torch import Tensor
 from warmkv.kernels.cpu.target import HALF, LANES
 from warmkv.kernels.weights import Quantized, Weight
 
+STREAMS = 4
 _SLICE_ROWS = 64 * LANES  # packing works on this many outputs at a time, to bound its memory
 _SLAB_BYTES = 64 << 20
+_CODE_TYPES = {4: torch.bits4x2, 8: torch.uint8}
 
 
 class Panels(NamedTuple):
     """Outputs are padded to whole panels, and inputs to a `depth` of whole vectors."""
 
-    values: Tensor  # [panels, depth, LANES], with lanes paired where `load` expects that
-    scales: Tensor | None  # [panels, groups, LANES]; a weight is (value - zero) * scale
+    values: Tensor  # [STREAMS, panels, depth / STREAMS, LANES], lanes paired as `load` expects
+    scales: Tensor | None  # [1, panels, groups, LANES]; a weight is (value - zero) * scale
     zeros: Tensor | None
     bias: Tensor  # [panels, 1, LANES] float32
     group_size: int
@@ -56,19 +59,16 @@ def pack(weight: Weight, bias: Tensor | None, arena: Arena, *, gated: bool) -> P
     bias = torch.zeros(outputs) if bias is None else bias.float()
     biases = _transpose(bias[:, None], rows, 1).contiguous()
     if not isinstance(weight, Quantized):
-        values = _pack_values(weight, rows, depth, weight.dtype, arena)
+        values = _pack_values(weight, rows, depth, weight.dtype, arena, STREAMS)
         return Panels(values, None, None, biases, depth)
     groups = weight.scales.shape[1]
     return Panels(
-        _pack_values(weight.codes, rows, depth, _CODE_TYPES[weight.bits], arena),
+        _pack_values(weight.codes, rows, depth, _CODE_TYPES[weight.bits], arena, STREAMS),
         _pack_values(weight.scales, rows, groups, weight.scales.dtype, arena),
         _pack_values(weight.zeros, rows, groups, torch.uint8, arena),
         biases,
         weight.group_size,
     )
-
-
-_CODE_TYPES = {4: torch.bits4x2, 8: torch.uint8}
 
 
 def _row_order(outputs: int, gated: bool) -> Tensor:
@@ -85,15 +85,15 @@ def _transpose(matrix: Tensor, rows: Tensor, depth: int) -> Tensor:
 
 
 def _pack_values(
-    matrix: Tensor, rows: Tensor, depth: int, dtype: torch.dtype, arena: Arena
+    matrix: Tensor, rows: Tensor, depth: int, dtype: torch.dtype, arena: Arena, streams: int = 1
 ) -> Tensor:
     nibbles = dtype == torch.bits4x2
-    packed = arena.take((len(rows) // LANES, depth, HALF if nibbles else LANES), matrix.dtype)
-    for out, some_rows in zip(
-        packed.split(_SLICE_ROWS // LANES), rows.split(_SLICE_ROWS), strict=True
-    ):
+    shape = (streams, len(rows) // LANES, depth // streams, HALF if nibbles else LANES)
+    packed = arena.take(shape, matrix.dtype)
+    slices = zip(packed.split(_SLICE_ROWS // LANES, dim=1), rows.split(_SLICE_ROWS), strict=True)
+    for out, some_rows in slices:
         if dtype == torch.bfloat16:
             some_rows = some_rows.view(-1, 2, HALF).transpose(1, 2).flatten()
-        panels = _transpose(matrix, some_rows, depth)
+        panels = _transpose(matrix, some_rows, depth).unflatten(1, (-1, streams)).movedim(2, 0)
         out.copy_(panels[..., :HALF] | panels[..., HALF:] << 4 if nibbles else panels)
     return packed.view(dtype)

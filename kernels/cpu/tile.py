@@ -5,8 +5,9 @@ order of its terms, so a row's result does not depend on the tile's height or it
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
+import numba
 from llvmlite import ir
 from numba import types
 
@@ -56,10 +57,20 @@ def store_tile(
         )
 
 
+@primitive(types.none)
+def store_rows(
+    builder: ir.IRBuilder, tile: Rows, first: Address, stride: ir.Value, count: ir.Value
+) -> None:
+    """Store only the tile's first `count` rows."""
+    for index, (sums, row) in enumerate(_each_row(builder, tile, first, stride)):
+        with builder.if_then(builder.icmp_signed("<", I64(index), count)):
+            emit_store(builder, row, sums)
+
+
 def tiled(
     work: Callable[..., None], heights: tuple[int, ...] = TILE_HEIGHTS
 ) -> Callable[..., None]:
-    """Turn `work(zero_tile, *arguments)` into a function of `(rows, *arguments)`.
+    """Turn `work(zero_tile, *arguments)` into a function of `(rows, arguments)`.
 
     It runs `work` on the lowest tile that has that many rows. A tile's further rows are computed
     too, so buffers must have room for TILE_ROWS.
@@ -68,16 +79,16 @@ def tiled(
     fits_lower = lower[0] if lower else 0
     run_lower = tiled(work, lower) if lower else _nothing
 
-    @inline
-    def run(rows: int, *arguments: Any) -> None:
+    def run(rows: int, arguments: tuple[Any, ...]) -> None:
         if rows > fits_lower:
             work(_zero_tile(height), *arguments)
         else:
-            run_lower(rows, *arguments)
+            run_lower(rows, arguments)
 
-    return run
+    # Inlined before typing, or LLVM would compile each tile again at every link of the chain.
+    return cast(Callable[..., None], numba.njit(inline="always")(run))
 
 
 @inline
-def _nothing(rows: int, *arguments: Any) -> None:
+def _nothing(rows: int, arguments: tuple[Any, ...]) -> None:
     pass

@@ -122,7 +122,7 @@ def attend_in_steps(kernels, sequences, steps, heads, rotation, page_size, dtype
     return torch.cat([torch.cat(parts) for parts in outputs])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize(
     ("heads", "window", "has_norms"),
     [
@@ -132,6 +132,7 @@ def attend_in_steps(kernels, sequences, steps, heads, rotation, page_size, dtype
         (Heads(50, 1, 10), None, False),
         (Heads(2, 1, 256), 1, True),
     ],
+    ids=["plain", "plain-window", "normed-window", "plain-wide-group", "normed-wide-head"],
 )
 def test_attention_agrees_whatever_the_chunks_pages_and_threads(heads, window, has_norms, dtype):
     width = (heads.query + 2 * heads.kv) * heads.size
@@ -148,6 +149,24 @@ def test_attention_agrees_whatever_the_chunks_pages_and_threads(heads, window, h
     assert_close(whole, run(REFERENCE, [600], 16), rtol=0, atol=tolerance)
     for threads, steps, page_size in [(1, [1], 8), (2, [7, 1, 130], 1), (5, [255, 2, 61], 512)]:
         assert torch.equal(run(CpuKernels(threads), steps, page_size), whole)
+
+
+@pytest.mark.parametrize("window", [None, 300])
+def test_sequences_that_share_pages_get_what_each_would_alone(window):
+    heads, positions = Heads(9, 3, 64), torch.tensor([700, 530, 255, 254, 600, 511, 640] * 3).int()
+    table = torch.randperm(21 * 44, dtype=torch.int32).view(21, 44)
+    table[:18, :33] = table[0, :33].clone()
+    table[4, 20] = table[20, 0]  # equal before and after one page
+    pages = Pages(*(torch.randn(21 * 44, *s).half() for s in CPU.page_shapes(heads, 16)), 16)
+    qkv = torch.randn(21, 15 * 64)
+
+    def attend(rows):
+        ids = torch.arange(len(qkv[rows]) + 1).int()
+        batch = Batch(ids[:-1], positions[rows], ids[:-1], ids, table[rows], longest_query=1)
+        return filled(CPU.attend, len(ids) - 1, 9 * 64, qkv[rows], heads, pages, batch, window)
+
+    alone = torch.cat([attend(slice(row, row + 1)) for row in range(21)])
+    assert torch.equal(attend(slice(None)), alone)
 
 
 def test_float16_values_round_as_torch_does_and_saturate():

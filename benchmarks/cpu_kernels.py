@@ -1,0 +1,169 @@
+"""Times the CPU kernels, as shares of this machine's measured bandwidth and multiply-add rate.
+
+Usage: python benchmarks/cpu_kernels.py [--threads N] [--formats bfloat16 int8 ...]
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from warmkv.engine.defaults import available_cores
+from warmkv.kernels.cpu.backend import CpuKernels
+from warmkv.kernels.cpu.native import Pointer, Tile, inline, prefetch
+from warmkv.kernels.cpu.panels import Arena
+from warmkv.kernels.cpu.program import Kernel, Program
+from warmkv.kernels.cpu.storage import load, store
+from warmkv.kernels.cpu.target import CPU_NAME, HALF, LANES, TILE_ROWS
+from warmkv.kernels.cpu.tile import add_outer_product, store_tile, tiled
+from warmkv.kernels.cpu.vector import splat
+from warmkv.kernels.cpu.workers import Workers
+from warmkv.kernels.interface import Batch, Heads, Pages
+from warmkv.kernels.weights import Quantized, Weight
+
+STREAMED_BYTES = 256 << 20  # more than a processor's caches hold, as a model's weights are
+SHAPES = [(960, 576), (576, 1536), (4096, 4096)]  # outputs, inputs
+FORMATS = ["bfloat16", "float16", "float32", "int8", "int4"]
+PAGE_SIZE = 16
+
+
+class Limits(NamedTuple):
+    bytes_per_s: float
+    flops_per_s: float
+
+
+class Probe(NamedTuple):
+    floats: Pointer
+    count: int  # for each task
+
+
+@Kernel
+def read_memory(arguments: Any, task: int, previous_task: int, scratch: Pointer) -> None:
+    """Four streams at once, which gets more out of most memory systems than one."""
+    probe, total = arguments[0], splat(0.0)
+    quarter = probe.count // 4
+    for i in range(task * probe.count, task * probe.count + quarter, 16):
+        for stream in range(4):
+            prefetch(probe.floats + (i + stream * quarter + 512))
+            total += load(probe.floats + (i + stream * quarter & -LANES))
+    store(scratch, total)
+
+
+@tiled
+@inline
+def multiply_in_registers(tile: Tile, probe: Probe, scratch: Pointer) -> None:
+    for i in range(probe.count):
+        tile = add_outer_product(tile, probe.floats + (i & 15), LANES, load(probe.floats))
+    store_tile(tile, scratch, LANES, HALF)
+
+
+@Kernel
+def multiply_add(arguments: Any, task: int, previous_task: int, scratch: Pointer) -> None:
+    multiply_in_registers(TILE_ROWS, (arguments[0], scratch))
+
+
+def best_seconds(run: Callable[[], None], repeats: int = 7) -> float:
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        run()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)
+
+
+def measure_limits(threads: int) -> Limits:
+    workers, tasks, rounds = Workers(threads), 256, 20_000
+    floats = Arena().take((STREAMED_BYTES // 4,), torch.float32).fill_(1)
+    reading = Program([read_memory.call(Probe(floats, len(floats) // tasks), tasks, LANES)])
+    computing = Program([multiply_add.call(Probe(floats, rounds), tasks, TILE_ROWS * LANES)])
+    flops = 2 * tasks * rounds * TILE_ROWS * LANES
+    return Limits(
+        STREAMED_BYTES / best_seconds(lambda: workers.run(reading), 20),
+        flops / best_seconds(lambda: workers.run(computing), 20),
+    )
+
+
+def report(name: str, seconds: float, size: float, flops: float, limits: Limits) -> None:
+    bandwidth, rate = size / seconds, flops / seconds
+    print(
+        f"{name:44} {bandwidth / 1e9:6.1f} GB/s {bandwidth / limits.bytes_per_s:5.0%}"
+        f" {rate / 1e9:7.1f} GFLOP/s {rate / limits.flops_per_s:5.0%}"
+    )
+
+
+def random_weight(form: str, outputs: int, inputs: int) -> tuple[Weight, float]:
+    """A matrix, and its bytes without any scales."""
+    if "float" in form:
+        weight = torch.randn(outputs, inputs).to(getattr(torch, form))
+        return weight, weight.nbytes
+    bits = int(form.removeprefix("int"))
+    codes = torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8)
+    groups = codes[:, ::128]
+    return Quantized(codes, groups.half(), groups, bits, 128), codes.numel() * bits / 8
+
+
+def time_linear(threads: int, form: str, outputs: int, inputs: int, limits: Limits) -> None:
+    kernels = CpuKernels(threads)
+    weight, size = random_weight(form, outputs, inputs)
+    layers = [kernels.linear(weight) for _ in range(int(STREAMED_BYTES / 2 / size) + 1)]
+    for rows in (1, 16, 32, 384):
+        x, out = torch.randn(rows, inputs), torch.empty(rows, outputs)
+
+        def multiply(x: torch.Tensor = x, out: torch.Tensor = out) -> None:
+            for layer in layers:
+                layer.multiply(out, x)
+
+        seconds = best_seconds(kernels.record(multiply), 7 if rows < 100 else 2) / len(layers)
+        name = f"linear {form} {outputs}x{inputs}, {rows} rows"
+        report(name, seconds, size, 2 * rows * outputs * inputs, limits)
+
+
+def time_attention(threads: int, sequences: int, tokens: int, context: int, limits: Limits) -> None:
+    kernels, heads = CpuKernels(threads), Heads(query=9, kv=3, size=64)
+    size = sequences * context * 2 * heads.kv * heads.size * 2
+    count = sequences * context // PAGE_SIZE
+    first = [torch.randn(count, *shape).half() for shape in kernels.page_shapes(heads, PAGE_SIZE)]
+    layers = [
+        Pages(*(Arena().take(part.shape, part.dtype).copy_(part) for part in first), PAGE_SIZE)
+        for _ in range(30)
+    ]
+    batch = Batch(
+        token_ids=torch.zeros(sequences * tokens, dtype=torch.int32),
+        positions=torch.arange(context - tokens, context).repeat(sequences).int(),
+        sequence_ids=torch.arange(sequences).repeat_interleave(tokens).int(),
+        query_starts=torch.arange(sequences + 1).int() * tokens,
+        page_table=torch.randperm(count).view(sequences, -1).int(),
+        longest_query=tokens,
+    )
+    qkv = torch.randn(sequences * tokens, (heads.query + 2 * heads.kv) * heads.size)
+    out = torch.empty(sequences * tokens, heads.query * heads.size)
+
+    def attend() -> None:
+        for pages in layers:
+            kernels.attend(out, qkv, heads, pages, batch, None)
+
+    seconds = best_seconds(kernels.record(attend), 4) / len(layers)
+    flops = 4 * out.numel() * (context - (tokens - 1) / 2)
+    report(
+        f"attention {sequences} x {tokens} tokens, context {context}", seconds, size, flops, limits
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=available_cores())
+    parser.add_argument("--formats", nargs="*", choices=FORMATS, default=["bfloat16"])
+    arguments = parser.parse_args()
+    limits = measure_limits(arguments.threads)
+    report(f"limits of {arguments.threads} {CPU_NAME} cores", 1, *limits, limits)
+    for form in arguments.formats:
+        for shape in SHAPES:
+            time_linear(arguments.threads, form, *shape, limits)
+    for case in [(1, 1, 8000), (32, 1, 192), (16, 1, 1024), (1, 384, 384), (1, 384, 2048)]:
+        time_attention(arguments.threads, *case, limits)
+
+
+if __name__ == "__main__":
+    main()

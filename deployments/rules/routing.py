@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 
 from warmkv.deployments.rules.rates import Rates
 from warmkv.deployments.rules.report import Load, Report, ticket
+from warmkv.deployments.rules.summary import Query
 from warmkv.engine.core.token_chain import TokenChain
 
 T = TypeVar("T")
@@ -73,9 +74,10 @@ class Router:
         length = len(chain.tokens)
         hashes = chain.hashes[: (length - 1) // chain.block_size]  # the last token is never a hit
         negligible = max(int(length * NEGLIGIBLE_SHARE), self._template_tokens(chain))
-        cached_tokens, order = {}, {}
+        query, cached_tokens, order = Query(hashes), {}, {}
         for name, report in reports.items():
-            cached = _predict_match(hashes, report, placements[name]) * chain.block_size
+            blocks = query.match(report.summary) if report else 0
+            cached = _extend_match(blocks, hashes, placements[name]) * chain.block_size
             own_s = rates.prefill_s(max(cached, negligible), length)
             cost_s = RECOMPUTE_WEIGHT * own_s + _load_s(report, placements[name], rates)
             cached_tokens[name], order[name] = cached, (cost_s, self._turns[name])
@@ -136,8 +138,7 @@ def _fleet_rates(reports: Mapping[str, Report | None]) -> Rates:
     return measured[len(measured) // 2] if measured else Rates()
 
 
-def _predict_match(hashes: list[int], report: Report | None, placements: list[Placement]) -> int:
-    blocks = report.summary.match(hashes) if report else 0
+def _extend_match(blocks: int, hashes: list[int], placements: list[Placement]) -> int:
     for placement in placements:
         other = placement.hashes
         end = min(len(hashes), len(other))
@@ -148,19 +149,21 @@ def _predict_match(hashes: list[int], report: Report | None, placements: list[Pl
 
 def _load_s(report: Report | None, placements: list[Placement], rates: Rates) -> float:
     """What a replica's other requests cost a new one."""
-    load = report.load if report else Load()
+    prefill_s, decode_s, sequences, kv_tokens = report.load if report else Load()
     if report and not report.rates:
         # Its seconds are those of the default rates, which may be a hundred times too fast.
         slower = rates.prefill_token_s / Rates().prefill_token_s
-        load = load._replace(prefill_s=load.prefill_s * slower, decode_s=load.decode_s * slower)
-    if placements:
-        load = Load(*map(sum, zip(load, *(placed.load for placed in placements), strict=True)))
-    seconds = load.prefill_s + DECODE_STEPS * load.decode_s
+        prefill_s, decode_s = prefill_s * slower, decode_s * slower
+    for placement in placements:
+        prefill_s += placement.load.prefill_s
+        decode_s += placement.load.decode_s
+        sequences += placement.load.sequences
+        kv_tokens += placement.load.kv_tokens
+    seconds = prefill_s + DECODE_STEPS * decode_s
     if report:
-        fullness = max((load.sequences + 1) / report.seats, load.kv_tokens / report.pool_tokens)
+        fullness = max((sequences + 1) / report.seats, kv_tokens / report.pool_tokens)
         if fullness > 1:
-            step_s = rates.step_s + load.decode_s / fullness
-            seconds += (fullness - 1) * TYPICAL_ANSWER_TOKENS * step_s
+            seconds += (fullness - 1) * TYPICAL_ANSWER_TOKENS * (rates.step_s + decode_s / fullness)
     return seconds
 
 

@@ -36,7 +36,7 @@ def desired_replicas(
         return max(target, int(requests > 0))
     if not requests and not any(map(any, signals)):
         return 0
-    pressure = sum(_pressure(replica, target_ttft_s) for replica in signals)
+    pressure = sum(replica_pressure(replica, target_ttft_s) for replica in signals)
     if pressure > target:
         return math.ceil(pressure)
     prefilling = sum(replica.prefill_share for replica in signals)
@@ -49,7 +49,7 @@ def desired_replicas(
     return max(target, 1)
 
 
-def _pressure(signals: Signals, target_ttft_s: float) -> float:
+def replica_pressure(signals: Signals, target_ttft_s: float) -> float:
     highest = max(
         signals.queued_s / target_ttft_s,
         signals.seat_share / TARGET_SEAT_SHARE,

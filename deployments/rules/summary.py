@@ -4,22 +4,52 @@ All of a hash's bits lie in one 64-bit word, so a probe is one lookup. A summary
 match by a block or two, and never understates one.
 """
 
-from bisect import bisect_left
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 HASHES_PER_WORD = 4  # under 1% of probes are false positives
 MAX_SUMMARY_BYTES = 256 * 1024  # from 131,072 blocks on, false positives grow instead
 CONFIRMATIONS = 4
 
 _WORD = np.dtype(np.uint64)
-# A hash's top 24 bits choose its four bits in a word: two pairs, each from this table.
-_PAIRS = [1 << (index >> 6) | 1 << (index & 63) for index in range(4096)]
-_PAIR_ARRAY = np.array(_PAIRS, _WORD)
+
+
+class Query:
+    """A chain's hashes, prepared once for matching against many summaries."""
+
+    def __init__(self, hashes: Sequence[int]) -> None:
+        slots, masks = _slots_and_masks(np.fromiter(hashes, _WORD, len(hashes)))
+        self._slots, self._masks = slots.data, masks.data
+
+    def match(self, summary: "CacheSummary") -> int:
+        """How many leading blocks are held.
+
+        Who holds a block holds all before it. So bisection finds the end of the match, and a gap
+        just before that end shows that a false positive led it astray.
+        """
+        words = memoryview(summary.words).cast("Q")
+        size, slots, masks = len(words), self._slots, self._masks
+        held, end = 0, len(slots)
+        while True:
+            while held < end:
+                at = (held + end) // 2
+                mask = masks[at]
+                if words[slots[at] % size] & mask == mask:
+                    held = at + 1
+                else:
+                    end = at
+            for at in range(max(end - 1 - CONFIRMATIONS, 0), end - 1):
+                mask = masks[at]
+                if words[slots[at] % size] & mask != mask:
+                    held, end = 0, at
+                    break
+            else:
+                return end
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,32 +59,19 @@ class CacheSummary:
     @classmethod
     def of(cls, *groups: Collection[int]) -> Self:
         count = sum(map(len, groups))
-        hashes = np.fromiter(chain(*groups), _WORD, count)
+        slots, masks = _slots_and_masks(np.fromiter(chain(*groups), _WORD, count))
         size = min(count // HASHES_PER_WORD + 16, MAX_SUMMARY_BYTES // _WORD.itemsize)
         words = np.zeros(size, _WORD)
-        masks = _PAIR_ARRAY[hashes >> 52] | _PAIR_ARRAY[hashes >> 40 & 4095]
-        np.bitwise_or.at(words, (hashes % size).astype(np.intp), masks)
+        np.bitwise_or.at(words, slots % size, masks)
         return cls(words.tobytes())
 
     def match(self, hashes: Sequence[int]) -> int:
-        """How many leading blocks of a chain are held.
+        return Query(hashes).match(self)
 
-        Who holds a block holds all before it. So bisection finds the end of the match, and a gap
-        just before that end shows that a false positive led it astray.
-        """
-        words = memoryview(self.words).cast("Q")
-        size = len(words)
 
-        def lacks(block_hash: int) -> bool:
-            mask = _PAIRS[block_hash >> 52] | _PAIRS[block_hash >> 40 & 4095]
-            return words[block_hash % size] & mask != mask
-
-        end = len(hashes)
-        while True:
-            end = bisect_left(hashes, True, hi=end, key=lacks)
-            for position in range(max(end - 1 - CONFIRMATIONS, 0), end - 1):
-                if lacks(hashes[position]):
-                    end = position
-                    break
-            else:
-                return end
+def _slots_and_masks(hashes: NDArray[np.uint64]) -> tuple[NDArray[np.int32], NDArray[np.uint64]]:
+    """A hash's low 30 bits choose its word, and its top 24 choose four bits in that word."""
+    masks = np.zeros_like(hashes)
+    for shift in 40, 46, 52, 58:
+        masks |= np.uint64(1) << (hashes >> shift & 63)
+    return (hashes & 2**30 - 1).astype(np.int32), masks

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from warmkv.deployments.rules.report import Report
 from warmkv.deployments.rules.routing import Route
+from warmkv.deployments.rules.summary import Query
 from warmkv.engine.core.block_pool import Block, BlockPool
 from warmkv.engine.core.token_chain import TokenChain
 
@@ -123,10 +124,10 @@ def _plan_moves(
         block_size, length = chain.block_size, len(chain.tokens)
         if min(limits.max_tokens, max(room.values(), default=0)) < block_size:
             break
-        lacking = {
-            name: length - block_size * _held_blocks(chain.hashes, report, sent[name])
-            for name, report in receivers.items()
-        }
+        query, lacking = Query(chain.hashes), {}
+        for name, report in receivers.items():
+            held = max(query.match(report.summary), _leading_blocks(chain.hashes, sent[name]))
+            lacking[name] = length - held * block_size
         name = min(room, key=lambda it: (max(lacking[it] - room[it], 0), lacking[it], -room[it]))
         tokens = min(lacking[name], room[name], limits.max_tokens) // block_size * block_size
         if tokens:
@@ -144,6 +145,5 @@ def _plan_moves(
     return moves
 
 
-def _held_blocks(hashes: list[int], report: Report, sent: set[int]) -> int:
-    planned = bisect_left(hashes, True, key=lambda block_hash: block_hash not in sent)
-    return max(planned, report.summary.match(hashes))
+def _leading_blocks(hashes: list[int], among: set[int]) -> int:
+    return bisect_left(hashes, True, key=lambda block_hash: block_hash not in among)

@@ -1,5 +1,6 @@
 """One run of a trace: requests arrive, replicas come and go, and KV moves between them."""
 
+from collections import deque
 from itertools import count
 from random import Random
 
@@ -16,7 +17,8 @@ from warmkv.engine.core.request import Request, Update
 from warmkv.engine.core.sampling_params import SamplingParams
 from warmkv.engine.core.token_chain import TokenChain
 
-POLL_S = 0.1  # for a first replica, and for the end of a drain
+DRAIN_POLL_S = 0.1
+REQUESTS_PER_SEAT = 2  # any more wait unrouted, which keeps an overloaded run quick
 
 
 def simulate(trace: list[TracedRequest], policy: str, settings: SimulationSettings) -> Run:
@@ -31,12 +33,12 @@ class Fleet:
         self._hand_off_limits = settings.transfer_limits(settings.hand_off_max_s)
         self._shared_pool = None
         if self._policy.shares_pool:
-            most = max(settings.replicas, settings.max_replicas or 0, settings.resize_to or 0)
-            self._shared_pool = BlockPool(most * settings.pool_blocks, settings.block_size)
+            self._shared_pool = BlockPool(settings.fleet_blocks, settings.block_size)
         self._names = map(str, count())
         self._wanted = [next(self._names) for _ in range(settings.replicas)]  # oldest first
         self._serving = {name: self._new_replica(name) for name in self._wanted}
         self._run = Run(sizes=[(0.0, settings.replicas)])
+        self._backlog: deque[Process] = deque()  # requests that are yet to be routed
         self._underway: dict[str, tuple[Outcome, Replica]] = {}
         self._finished = 0
 
@@ -60,14 +62,19 @@ class Fleet:
         times = [traced.at_s + random.uniform(0, settings.jitter_s) for traced in trace]
         for index in sorted(range(len(trace)), key=times.__getitem__):
             yield times[index] / settings.speed - self._clock.now
-            self._clock.start(self._serve(str(index), trace[index]))
+            traced = trace[index]
+            outcome = Outcome(self._clock.now, traced.input_length, traced.output_length)
+            self._run.outcomes.append(outcome)
+            self._backlog.append(self._serve(str(index), traced, outcome))
+            self._dispatch()
 
-    def _serve(self, request_id: str, traced: TracedRequest) -> Process:
+    def _dispatch(self) -> None:
+        room = len(self._serving) * self._settings.max_num_seqs * REQUESTS_PER_SEAT
+        while self._backlog and len(self._underway) < room:
+            self._clock.start(self._backlog.popleft())
+
+    def _serve(self, request_id: str, traced: TracedRequest, outcome: Outcome) -> Process:
         settings = self._settings
-        outcome = Outcome(self._clock.now, traced.input_length, traced.output_length)
-        self._run.outcomes.append(outcome)
-        while not self._serving:
-            yield POLL_S
         params = SamplingParams(max_tokens=traced.output_length)
         request = Request(id=request_id, prompt=traced.prompt(settings.block_size), params=params)
         replica, pull = self._policy.choose(request, self._serving, self._clock.now)
@@ -88,6 +95,7 @@ class Fleet:
             self._finished += 1
             del self._underway[update.request_id]
             self._policy.finish(update.request_id)
+            self._clock.at(self._clock.now, self._dispatch)
 
     def _copy(self, chain: TokenChain, giver: Replica, receiver: Replica) -> Process:
         """Move as much of `chain` as the giver really has."""
@@ -128,11 +136,12 @@ class Fleet:
         if name in self._wanted:
             self._serving[name] = joiner
             self._run.sizes.append((self._clock.now, len(self._serving)))
+            self._dispatch()
 
     def _leave(self, leaver: Replica) -> Process:
-        yield POLL_S
+        yield DRAIN_POLL_S
         while leaver.requests:
-            yield POLL_S
+            yield DRAIN_POLL_S
         if self._policy.moves_kv:
             stayers, prefixes = dict(self._serving), CachedPrefixes(leaver.scheduler.pool)
             reports = {name: stayer.reporter.report() for name, stayer in stayers.items()}

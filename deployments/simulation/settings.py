@@ -8,6 +8,7 @@ from warmkv.engine.errors import StartupError
 from warmkv.engine.settings import Settings, setting
 
 MAX_REPLICAS = 1024
+MAX_FLEET_BLOCKS = 2**23
 
 
 def _seconds(default: float, description: str, at_least: float = 0) -> float:
@@ -93,6 +94,16 @@ class SimulationSettings(Settings):
                 f"Setting 'replicas' is {self.replicas}, but must be from 'min_replicas' "
                 f"({self.min_replicas}) to 'max_replicas' ({self.max_replicas})."
             )
+        if self.fleet_blocks > MAX_FLEET_BLOCKS:
+            raise StartupError(
+                f"The fleet would have {self.fleet_blocks} KV blocks; the limit is "
+                f"{MAX_FLEET_BLOCKS}. Lower 'kv_cache_tokens' or the number of replicas."
+            )
+
+    @property
+    def fleet_blocks(self) -> int:
+        """In all pools, with the most replicas that there can be."""
+        return self.pool_blocks * max(self.replicas, self.max_replicas or 0, self.resize_to or 0)
 
     @property
     def pool_blocks(self) -> int:

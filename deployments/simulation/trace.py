@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from pydantic import BaseModel, Field, StrictInt, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 MAX_SPAN_DAYS = 31
 
@@ -22,7 +22,7 @@ class _Row(BaseModel, strict=True):
     timestamp: Annotated[float, Field(ge=0, allow_inf_nan=False)]  # milliseconds
     input_length: Annotated[int, Field(ge=1)]
     output_length: Annotated[int, Field(ge=0)]
-    hash_ids: list[StrictInt]
+    hash_ids: list[int]
 
 
 class TracedRequest(NamedTuple):
@@ -74,11 +74,12 @@ def read_trace(path: Path, block_size: int, max_tokens: int) -> list[TracedReque
 
 def _parse(line: str, block_size: int, max_tokens: int) -> _Row:
     try:
-        fields = json.loads(line)
-    except (ValueError, RecursionError):
-        fields = None
+        fields = json.loads(line.rstrip(), parse_float=_whole_if_possible)
+    except (ValueError, RecursionError) as error:
+        cause = str(error).replace("line 1 ", "")
+        raise TraceError(f"Expected one JSON object in UTF-8. {cause}.") from None
     if not isinstance(fields, dict):
-        raise TraceError(f"Expected one JSON object in UTF-8, not {line.strip()[:60]!r}.")
+        raise TraceError("Expected one JSON object.")
     try:
         row = _Row.model_validate(fields)
     except ValidationError as error:
@@ -95,3 +96,9 @@ def _parse(line: str, block_size: int, max_tokens: int) -> _Row:
             "Raise --kv-cache-tokens."
         )
     return row
+
+
+def _whole_if_possible(text: str) -> float:
+    """Data frames write whole numbers as 512.0."""
+    number = float(text)
+    return int(number) if number.is_integer() else number

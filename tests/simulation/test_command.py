@@ -42,10 +42,11 @@ def test_the_table_shows_the_chosen_policy_under_the_users_cost_model(simulate, 
     assert row.split()[:4] == ["pooled", "0.0%", "1.02", "s"]
 
 
-def test_a_bom_blank_lines_crlf_epoch_times_and_disorder_change_nothing(simulate, trace):
+def test_a_bom_blank_lines_crlf_floats_epoch_times_and_disorder_change_nothing(simulate, trace):
     clean = simulate(trace, "--json")
     rows = [json.loads(line) for line in trace.read_text().splitlines()]
     rows = [row | {"timestamp": row["timestamp"] + 1.7e12, "note": "é"} for row in rows[::-1]]
+    rows[0]["input_length"] *= 1.0
     trace.write_text("\r\n\r\n".join(map(json.dumps, rows)), encoding="utf-8-sig")
     assert simulate(trace, "--json") == clean
 
@@ -77,6 +78,7 @@ def test_a_malformed_row_is_reported_with_its_line_and_cause(simulate, tmp_path,
     ("flags", "cause"),
     [
         ("--replicas 0", "'replicas'"),
+        ("--replicas 1000 --block-size 1", "KV blocks"),
         ("--speed nan", "'speed'"),
         ("--resize-to 3", "'resize_at_s'"),
         ("--max-replicas 4", "'max_replicas'"),

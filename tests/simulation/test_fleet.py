@@ -98,6 +98,12 @@ def test_a_new_replicas_first_request_hits_a_prefix_that_it_took_at_its_start():
     assert first.cached_tokens == 6 * BLOCK
 
 
+def test_in_an_overloaded_fleet_the_wait_in_the_ingress_counts_towards_ttft():
+    trace = [TracedRequest(0, 100, 1, [block]) for block in range(1, 11)]
+    outcomes = run(trace, replicas=1, max_num_seqs=1, step_ms=1000).outcomes
+    assert [it.ttft_s for it in outcomes] == pytest.approx(range(1, 11), rel=0.01)
+
+
 @pytest.mark.parametrize("minimum", [0, 2])
 def test_after_a_burst_the_fleet_returns_to_its_minimum_and_serves_again(minimum):
     trace = [*steady_trace(5, 30), TracedRequest(900, 100, 5, [9999])]

@@ -12,8 +12,8 @@ import torch
 
 from warmkv.engine.defaults import available_cores
 from warmkv.kernels.cpu.backend import CpuKernels
+from warmkv.kernels.cpu.memory import Arena
 from warmkv.kernels.cpu.native import Pointer, Tile, inline, prefetch
-from warmkv.kernels.cpu.panels import Arena
 from warmkv.kernels.cpu.program import Kernel, Program
 from warmkv.kernels.cpu.storage import load, store
 from warmkv.kernels.cpu.target import CPU_NAME, HALF, LANES, TILE_ROWS
@@ -126,7 +126,7 @@ def time_attention(threads: int, sequences: int, tokens: int, context: int, limi
     count = sequences * context // PAGE_SIZE
     first = [torch.randn(count, *shape).half() for shape in kernels.page_shapes(heads, PAGE_SIZE)]
     layers = [
-        Pages(*(Arena().take(part.shape, part.dtype).copy_(part) for part in first), PAGE_SIZE)
+        Pages(*(kernels.allocate(part.shape, part.dtype).copy_(part) for part in first), PAGE_SIZE)
         for _ in range(30)
     ]
     batch = Batch(

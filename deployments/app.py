@@ -47,15 +47,16 @@ def assemble(
         ray.init()
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     settings, reservation = divide(settings, spec, nodes)
+    # With no choice to make, reports would only take time from the kernels.
+    report_period_s = 5.0 if settings.max_replicas == 1 else 0.25
     engine = serve.deployment(
         replica,
         name=ENGINE,
         ray_actor_options=reservation,
         autoscaling_config=_autoscaling(settings),
         request_router_config=RequestRouterConfig(
-            request_router_class=PrefixRouter,
-            # With no choice to make, reports would only take time from the kernels.
-            request_routing_stats_period_s=5.0 if settings.max_replicas == 1 else 0.25,
+            request_router_class=PrefixRouter,  # type: ignore[arg-type]
+            request_routing_stats_period_s=report_period_s,  # type: ignore[arg-type]
         ),
         max_ongoing_requests=MAX_ONGOING_REQUESTS,
         health_check_period_s=2.0,

@@ -99,6 +99,9 @@ class Kernels(Protocol):
     def page_shapes(self, heads: Heads, page_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The shapes of one page of keys and of one page of values."""
 
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Memory for pages, with any contents."""
+
     def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
         """`residual += delta`, then `out = rms_norm(residual)`. `out` may be `delta`."""
 

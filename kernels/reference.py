@@ -44,6 +44,9 @@ class ReferenceKernels:
     def page_shapes(self, heads: Heads, page_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return (page_size, heads.kv, heads.size), (page_size, heads.kv, heads.size)
 
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
     def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
         if delta is not None:
             residual += delta

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from warmkv.kernels.interface import Pages
+from warmkv.kernels.interface import Kernels, Pages
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ class CacheFormat:
 
 
 class KVCache:
-    def __init__(self, form: CacheFormat, blocks: int, device: torch.device) -> None:
+    def __init__(self, form: CacheFormat, blocks: int, kernels: Kernels) -> None:
         self.format = form
         self.spare_page = blocks  # in no block, for rows whose KV nobody wants
         self.keys, self.values = (
-            torch.empty(form.layers, blocks + 1, *shape, dtype=form.dtype, device=device)
+            kernels.allocate((form.layers, blocks + 1, *shape), form.dtype)
             for shape in (form.key_shape, form.value_shape)
         )
         self.layers = [

@@ -93,7 +93,8 @@ class Runner:
         ends = list(accumulate(lengths))
         self._load(plan, len(plan))
         batch = self._inputs.batch(ends[-1], len(plan), max(lengths))
-        self._kernels.run(lambda: self.decoder.forward(batch, self.cache.layers))
+        kv_only = not any(it.samples or it.sequence.prompt_logprobs is not None for it in plan)
+        self._kernels.run(lambda: self.decoder.forward(batch, self.cache.layers, kv_only=kv_only))
 
         hidden = self.decoder.hidden
         drawn: PendingResults = list

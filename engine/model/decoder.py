@@ -65,8 +65,8 @@ class Decoder:
         ]
         self.hidden = self._buffers[1]
 
-    def forward(self, batch: Batch, cache: list[Pages]) -> None:
-        """Store the batch's KV, and leave `head`'s input in the first rows of `hidden`."""
+    def forward(self, batch: Batch, cache: list[Pages], *, kv_only: bool = False) -> None:
+        """Store the batch's KV and, unless `kv_only`, leave `head`'s input in `hidden`."""
         kernels, heads = self.kernels, self.heads
         residual, x, qkv, attended, gated = (rows[: len(batch.token_ids)] for rows in self._buffers)
         self.embedding.lookup(residual, batch.token_ids)
@@ -74,6 +74,8 @@ class Decoder:
             kernels.add_norm(x, residual, x if index else None, layer.attention_norm)
             layer.qkv.multiply(qkv, x)
             kernels.rotate_and_store(qkv, heads, layer.rotation, pages, batch)
+            if kv_only and layer is self.layers[-1]:
+                return
             kernels.attend(attended, qkv, heads, pages, batch, layer.window)
             layer.attention_out.multiply(x, attended)
             kernels.add_norm(x, residual, x, layer.mlp_norm)

@@ -72,7 +72,7 @@ class ChatTemplate:
         try:
             prompt = self._pretrained.apply_chat_template(
                 conversation,
-                tools=list(tools) if tools else None,
+                tools=[dict(tool) for tool in tools] if tools else None,
                 add_generation_prompt=add_generation_prompt and not continue_final_message,
                 continue_final_message=continue_final_message,
                 tokenize=False,

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from warmkv.kernels.cpu import attention, linear, sampling
+from warmkv.kernels.cpu.memory import Arena
 from warmkv.kernels.cpu.norm import add_norm
 from warmkv.kernels.cpu.pages import page_shapes, paged, rotate_and_store
-from warmkv.kernels.cpu.panels import Arena, Panels, pack
+from warmkv.kernels.cpu.panels import Panels, pack
 from warmkv.kernels.cpu.program import Call, Program
 from warmkv.kernels.cpu.workers import Workers
 from warmkv.kernels.interface import Batch, Heads, Norm, Pages, Rotation
@@ -71,6 +72,9 @@ class CpuKernels:
 
     def page_shapes(self, heads: Heads, page_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return page_shapes(heads, page_size)
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return Arena().take(shape, dtype)
 
     def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
         self._stream.submit(add_norm(out, residual, delta, norm))

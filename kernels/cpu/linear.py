@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from warmkv.kernels.cpu.memory import round_up
 from warmkv.kernels.cpu.native import Pointer, Tile, Vector, inline, prefetch
-from warmkv.kernels.cpu.panels import STREAMS, Panels, round_up
+from warmkv.kernels.cpu.panels import STREAMS, Panels
 from warmkv.kernels.cpu.program import Call, Kernel
 from warmkv.kernels.cpu.storage import lane, load, load_up_to, store, store_up_to
 from warmkv.kernels.cpu.target import HALF, LANES, TILE_ROWS

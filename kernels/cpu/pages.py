@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from warmkv.kernels.cpu.memory import round_up
 from warmkv.kernels.cpu.native import Pointer, inline
 from warmkv.kernels.cpu.norm import normalize
-from warmkv.kernels.cpu.panels import round_up
 from warmkv.kernels.cpu.program import Call, Kernel
 from warmkv.kernels.cpu.storage import load_up_to, store, store_up_to
 from warmkv.kernels.cpu.target import HALF, LANES

@@ -4,20 +4,17 @@ A matrix product then reads one vector for each input. Inputs are dealt in turn 
 each contiguous, because a core gets more bandwidth from several streams than from one.
 """
 
-import contextlib
-import math
-import mmap
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from warmkv.kernels.cpu.memory import Arena, round_up
 from warmkv.kernels.cpu.target import HALF, LANES
 from warmkv.kernels.weights import Quantized, Weight
 
 STREAMS = 4
 _SLICE_ROWS = 64 * LANES  # packing works on this many outputs at a time, to bound its memory
-_SLAB_BYTES = 64 << 20
 _CODE_TYPES = {4: torch.bits4x2, 8: torch.uint8}
 
 
@@ -29,27 +26,6 @@ class Panels(NamedTuple):
     zeros: Tensor | None
     bias: Tensor  # [panels, 1, LANES] float32
     group_size: int
-
-
-class Arena:
-    """Memory for weights in huge pages. Every step reads them all, and would miss the TLB."""
-
-    def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
-
-    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        if size > len(self._rest):
-            slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):  # not every system has them
-                slab.madvise(mmap.MADV_HUGEPAGE)
-            self._rest = torch.frombuffer(slab, dtype=torch.uint8)
-        taken, self._rest = self._rest[:size], self._rest[round_up(size, 128) :]
-        return taken.view(dtype).view(shape)
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
 
 
 def pack(weight: Weight, bias: Tensor | None, arena: Arena, *, gated: bool) -> Panels:

@@ -71,7 +71,7 @@ def _flatten(arguments: tuple[Any, ...], words: list[float]) -> tuple[Any, ...]:
     """Append the fields' values to `words`. Returns the tuple's class, then each field's kind."""
     kinds: list[Any] = [type(arguments)]
     for value in arguments:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is int or kind is float:
             words.append(value)
         elif value is None:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from warmkv.kernels.cpu.memory import round_up
 from warmkv.kernels.cpu.native import Pointer, Vector, inline
-from warmkv.kernels.cpu.panels import round_up
 from warmkv.kernels.cpu.program import Call, Kernel
 from warmkv.kernels.cpu.storage import load, load_up_to, store
 from warmkv.kernels.cpu.target import LANES
@@ -80,16 +80,21 @@ def _total_from(weights: Pointer, size: int, threshold: float, counting: bool) -
 
 
 @inline
-def _highest_threshold(weights: Pointer, size: int, needed: float, counting: bool) -> Any:
+def _from_bits(bits: int) -> float:
+    return float(np.int32(bits).view(np.float32))
+
+
+@inline
+def _highest_threshold(weights: Pointer, size: int, needed: float, counting: bool) -> float:
     """Bisects over bit patterns, which positive floats order as they do their values."""
     low, high = 0, _ONE_AS_BITS + 1
     while high - low > 1:
         middle = (low + high) // 2
-        if _total_from(weights, size, np.int32(middle).view(np.float32), counting) >= needed:
+        if _total_from(weights, size, _from_bits(middle), counting) >= needed:
             low = middle
         else:
             high = middle
-    return np.int32(low).view(np.float32)
+    return _from_bits(low)
 
 
 @inline

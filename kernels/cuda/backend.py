@@ -91,6 +91,9 @@ class CudaKernels:
     def page_shapes(self, heads: Heads, page_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return (page_size, heads.kv, heads.size), (page_size, heads.kv, heads.size)
 
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
     def attend(
         self, out: Tensor, qkv: Tensor, heads: Heads, pages: Pages, batch: Batch, window: int | None
     ) -> None:

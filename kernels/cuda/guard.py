@@ -198,7 +198,7 @@ def random_step(kernels: Kernels, shapes: Shapes, spans: Spans) -> tuple[Tensor,
 def random_weight(form: WeightFormat, outputs: int, inputs: int, dtype: torch.dtype) -> Weight:
     generator = torch.Generator().manual_seed(0)
     if form.scale_dtype is None:
-        return (torch.randn(outputs, inputs, generator=generator) / inputs**0.5).to(dtype)
+        return torch.randn(outputs, inputs, generator=generator).div(inputs**0.5).to(dtype)
     groups = -(-inputs // form.group_size)
     codes, zeros = (
         torch.randint(2**form.bits, (outputs, width), generator=generator, dtype=torch.uint8)

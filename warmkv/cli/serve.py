@@ -77,7 +77,7 @@ def _start(settings: ServerSettings, host: str, port: int) -> None:
     # Reading the spec imports transformers, which takes as long as Ray's start.
     with ThreadPoolExecutor(1) as reader:
         spec = reader.submit(_read_spec, settings)
-        ray.init(address="local", include_dashboard=False, logging_level="warning")
+        ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
         _interrupt_on_signals()  # Ray has put in a handler of its own
         if spec.done():
             spec.result()

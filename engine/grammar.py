@@ -17,16 +17,17 @@ _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the ans
 class GrammarConstraint:
     """Follows one answer through a grammar, from its first token or from any later one."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
+    def __init__(self, matcher: LLMatcher, spec: ModelSpec) -> None:
         self._matcher = matcher
-        self._mask_bytes = -(-vocab_size // 8)
+        self._end_tokens = spec.end_tokens
+        self._mask_bytes = -(-spec.vocab_size // 8)
         self._consumed = 0
 
     def allowed_tokens(self, output: array[int]) -> bytes:
         matcher = self._matcher
         for token in output[self._consumed :]:
-            # Once the grammar is complete only end tokens follow: many, under `ignore_eos`.
-            if not matcher.is_stopped():
+            # Under `ignore_eos` many end tokens follow a complete answer. A matcher takes one.
+            if not (token in self._end_tokens and matcher.is_stopped()):
                 matcher.consume_token(token)
         self._consumed = len(output)
         mask = matcher.compute_bitmask()
@@ -45,7 +46,7 @@ class GrammarCompiler:
 
     def __call__(self, grammar: str) -> GrammarConstraint:
         """May take long, so call it on a thread. Raises `RequestError` for a bad grammar."""
-        return GrammarConstraint(self._compile_once(grammar).deep_copy(), self._spec.vocab_size)
+        return GrammarConstraint(self._compile_once(grammar).deep_copy(), self._spec)
 
     @cached_property
     def vocabulary(self) -> LLTokenizer:

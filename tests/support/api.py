@@ -163,3 +163,38 @@ def serve_api(settings, spec, limits, make_fleet=ScriptedFleet, *, key="none"):
             server.should_exit = True
             thread.join(DEADLINE_S)
             loop.close()
+
+
+def join_chat(chunks):
+    """What a client makes of one streamed choice: reasoning, content, calls, finish reason."""
+    choices = [choice for chunk in chunks for choice in chunk.choices]
+    calls = {}
+    for choice in choices:
+        for call in choice.delta.tool_calls or ():
+            name, arguments = calls.get(call.index, ("", ""))
+            assert (call.id is None) == (call.index in calls), "a call's id comes once, and first"
+            calls[call.index] = (
+                name + (call.function.name or ""),
+                arguments + call.function.arguments,
+            )
+    [finish_reason] = [choice.finish_reason for choice in choices if choice.finish_reason]
+    return (
+        "".join(getattr(choice.delta, "reasoning_content", "") for choice in choices),
+        "".join(choice.delta.content or "" for choice in choices),
+        list(calls.values()),
+        finish_reason,
+    )
+
+
+def chat_both_ways(api, messages, **fields):
+    """Asserts that the streamed reply equals the whole one. Returns it as `join_chat` does."""
+    [choice] = api.chat(messages, **fields).choices
+    message = choice.message
+    whole = (
+        getattr(message, "reasoning_content", ""),
+        message.content or "",
+        [(call.function.name, call.function.arguments) for call in message.tool_calls or ()],
+        choice.finish_reason,
+    )
+    assert join_chat(api.chat(messages, stream=True, **fields)) == whole
+    return whole

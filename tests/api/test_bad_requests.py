@@ -1,0 +1,177 @@
+"""A bad request gets a quick 4xx that names its cause, and disturbs no other."""
+
+import json
+from urllib.request import Request, urlopen
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from schemathesis import GenerationMode
+from schemathesis.checks import not_a_server_error
+
+from tests.support.api import WEATHER, user
+from warmkv.deployments.api.schemas import MAX_BODY_BYTES
+
+CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
+GOOD = {CHAT: {"messages": user("Hi")}, COMPLETION: {"prompt": "Hi"}}
+
+
+def json_schema(schema):
+    return {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
+
+
+def tool(**function):
+    return {"type": "function", "function": {"name": "f", **function}}
+
+
+BAD_ANYWHERE = {
+    "temperature": [-0.1, 2.1, "hot", [1]],
+    "top_p": [-1, 1.5],
+    "top_k": [-2, 2**40, 1.5],
+    "min_p": [2],
+    "n": [0, 129],
+    "seed": [2**64, "x"],
+    "max_tokens": [-1, 1024, 10**30],
+    "min_tokens": [-1, 10**6],
+    "presence_penalty": [3],
+    "frequency_penalty": [-3],
+    "repetition_penalty": [0],
+    "logit_bias": [{"9": 101}, {"-1": 1}, {"999": 1}, {"x": 1}, dict.fromkeys(range(1025), 0)],
+    "stop": ["", [1], ["x"] * 33, "x" * 1025],
+    "stop_token_ids": [[999], [-1], [1] * 1025, 2],
+    "stream_options": [1],
+    "cache_salt": [1, "x" * 1025],
+    "response_format": [
+        {"type": "yaml"},
+        {"type": "json_schema"},
+        json_schema({"type": "colour"}),
+        json_schema({"type": "array", "uniqueItems": True}),
+        json_schema({"$ref": "#/$defs/missing"}),
+        json_schema({"type": "integer", "minimum": 2, "maximum": 1}),
+        json_schema({"description": "x" * 2**18}),
+    ],
+    "suffix": ["end"],
+    "best_of": [2],
+    "guided_json": [{"type": "object"}],
+    "use_beam_search": [True],
+}
+BAD = {
+    CHAT: {
+        "messages": [
+            None,
+            [],
+            "Hi",
+            [{"role": "king", "content": "Hi"}],
+            user(5),
+            user([{"type": "image_url", "image_url": {"url": "data:,"}}]),
+            user([{"type": "text"}]),
+            user("") * 4097,
+            user("long " * 300),
+        ],
+        "max_completion_tokens": [0, 1024],
+        "top_logprobs": [21, 1],
+        "tools": [
+            [WEATHER, WEATHER],
+            [tool(name='"')],
+            [{"type": "web_search"}],
+            [WEATHER] * 513,
+        ],
+        "tool_choice": ["required", "any", tool()],
+        "chat_template_kwargs": [{"chat_template": "{{ 1 }}"}, {"tokenize": True}],
+        "chat_template": ["{{ 1 }}"],
+        "functions": [[WEATHER["function"]]],
+        "echo": [True],
+    },
+    COMPLETION: {
+        "prompt": [None, [], [[]], [-1], [999], [2**40], [1.5], [True], [1, "a"], ["a"] * 257],
+        "logprobs": [-1, 21],
+    },
+}
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETION])
+def test_each_bad_field_is_named_and_leaves_a_running_stream_alone(tiny, path):
+    def healthy(**fields):
+        return tiny.complete(
+            "Hi", seed=1, max_tokens=200, extra_body={"ignore_eos": True}, **fields
+        )
+
+    stream = healthy(stream=True)
+    for name, values in (BAD_ANYWHERE | BAD[path]).items():
+        for value in values:
+            status, body = tiny.post(path, GOOD[path] | {name: value, "stream": True})
+            assert (status, body["error"]["param"]) == (400, name), (value, body)
+    assert "".join(chunk.choices[0].text for chunk in stream) == healthy().choices[0].text
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b"", "not valid JSON"),
+        (b"[]", "JSON object"),
+        (b'{"prompt": "\xff"}', "not valid JSON"),
+        (rb'{"prompt": "\ud800"}', "not valid JSON"),
+        (b'{"prompt": "Hi", "temperature": NaN}', "not valid JSON"),
+        (b'{"prompt": "Hi", "temperature": 1e999}', "temperature must be"),
+        (b'{"prompt": "Hi", "x": ' + b"[" * 201 + b"]" * 201 + b"}", "recursion limit"),
+        ({"prompt": ["a"] * 3, "n": 128}, "Prompts times n"),
+        ({"prompt": [[1]] * 256, "max_tokens": 1000, "logprobs": 20}, "logprobs; the limit"),
+    ],
+    ids=range(9),
+)
+def test_a_malformed_or_excessive_body_says_what_is_wrong(tiny, body, cause):
+    status, response = tiny.post(COMPLETION, body)
+    assert status == 400
+    assert cause in response["error"]["message"]
+
+
+def test_a_body_over_the_limit_is_refused_before_it_is_sent(tiny):
+    with tiny.connect(COMPLETION, {}, length=MAX_BODY_BYTES + 1) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_a_chunked_body_is_refused_once_it_passes_the_limit(scripted):
+    parts = iter([b" " * MAX_BODY_BYTES, b" "])
+    with pytest.raises(OSError, match="413") as raised:
+        urlopen(Request(scripted.url + COMPLETION, parts))
+    assert "larger than the limit" in json.load(raised.value)["error"]["message"]
+
+
+def test_a_prompt_of_megabytes_is_refused_from_its_beginning(scripted):
+    status, body = scripted.post(COMPLETION, {"prompt": "word " * 1_500_000})
+    assert (status, body["error"]["code"]) == (400, "context_length_exceeded")
+    assert "in its first 66048 characters" in body["error"]["message"]
+
+
+def test_a_long_text_of_few_tokens_is_served(scripted):
+    assert scripted.complete(" " * 100_000).usage.prompt_tokens < 8192
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETION, "/tokenize", "/detokenize"])
+@pytest.mark.parametrize("mode", list(GenerationMode))
+def test_generated_requests_find_no_server_error(tiny, path, mode):
+    description = schemathesis.openapi.from_dict(tiny.post("/openapi.json", None, key="")[1])
+    statuses = []
+
+    @seed(0)
+    @settings(
+        max_examples=40,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(description[path]["POST"].as_strategy(generation_mode=mode))
+    def send(case):
+        if isinstance(case.body, dict):
+            # Otherwise nearly every request would end at the model's name, or run to the limit.
+            case.body.pop("model", None)
+            if case.body.get("max_tokens") is None:
+                case.body["max_tokens"] = 8
+        response = case.call(base_url=tiny.url, headers={"Authorization": f"Bearer {tiny.key}"})
+        case.validate_response(response, checks=[not_a_server_error])
+        assert 'data: {"error"' not in response.text
+        statuses.append(response.status_code)
+
+    send()
+    assert (200 if mode == GenerationMode.POSITIVE else 400) in statuses

@@ -1,0 +1,115 @@
+"""`warmkv batch` as a user runs it."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.api import user
+from warmkv.cli.main import main
+from warmkv.deployments.api.batch import BatchRunner
+
+BODY = {"messages": user("Grüß dich\u2028"), "max_tokens": 4, "seed": 1, "n": 2}
+
+
+def line(custom_id, body=BODY, url="/v1/chat/completions"):
+    entry = {"custom_id": custom_id, "method": "POST", "url": url, "body": body}
+    return json.dumps(entry, ensure_ascii=False).encode()
+
+
+@pytest.fixture
+def run_batch(chat_model, tmp_path):
+    def run(contents, output="out.jsonl"):
+        (tmp_path / "in.jsonl").write_bytes(contents)
+        flags = [
+            "--model",
+            chat_model,
+            "--kv-cache-tokens",
+            2048,
+            "--device",
+            "cpu",
+            "--threads",
+            1,
+        ]
+        return main(
+            list(map(str, ["batch", tmp_path / "in.jsonl", "-o", tmp_path / output, *flags]))
+        )
+
+    return run
+
+
+def read_rows(folder):
+    return [json.loads(row) for row in (folder / "out.jsonl").read_text().splitlines()]
+
+
+def test_bad_lines_get_error_rows_and_the_rest_answer_as_the_server_does(
+    run_batch, tmp_path, tiny, capsys
+):
+    lines = [
+        b"\xef\xbb\xbf" + line("chat"),
+        b"",
+        b"  ",
+        line("text", {"prompt": "Hi", "max_tokens": 2}, "/v1/completions"),
+        b'{"custom_id": "cut',
+        b'{"custom_id": "caf\xe9"}',
+        line("chat"),
+        line("hot", BODY | {"temperature": 9}),
+        line("other", BODY | {"model": "gpt-4o"}),
+        line("embedding", url="/v1/embeddings"),
+        line(None),
+    ]
+    assert run_batch(b"\r\n".join(lines)) == 0
+    rows = read_rows(tmp_path)
+    good = {row["custom_id"]: row["response"] for row in rows if row["error"] is None}
+    assert {name: response["status_code"] for name, response in good.items()} == {
+        "chat": 200,
+        "text": 200,
+    }
+    assert good["chat"]["body"]["choices"] == tiny.post("/v1/chat/completions", BODY)[1]["choices"]
+    errors = dict(row["error"]["message"].split(": ", 1) for row in rows if row["error"])
+    causes = ["valid JSON", "UTF-8", "Line 1 has", "temperature", "gpt-4o", "url", "custom_id"]
+    assert len(errors) == len(causes)
+    for number, cause in enumerate(causes, 5):
+        assert cause in errors[f"Line {number}"]
+    shown = capsys.readouterr().err
+    assert "9/9" in shown
+    assert "2 of 9 requests succeeded" in shown
+
+
+def test_rows_are_on_disk_as_they_finish(run_batch, tmp_path, monkeypatch):
+    row, seen_by_slow = BatchRunner._row, []
+
+    async def watching_row(self, number, text):
+        result = await row(self, number, text)
+        if result["custom_id"] == "slow":
+            seen_by_slow.extend(row["custom_id"] for row in read_rows(tmp_path))
+        return result
+
+    monkeypatch.setattr(BatchRunner, "_row", watching_row)
+    slow = line("slow", {"prompt": [9], "max_tokens": 1000, "ignore_eos": True}, "/v1/completions")
+    assert run_batch(slow + b"\n" + line("quick")) == 0
+    assert seen_by_slow == ["quick"]
+
+
+@pytest.mark.parametrize(
+    ("contents", "output", "cause"),
+    [
+        (b"\n", "out.jsonl", "has no requests"),
+        (line("a"), "in.jsonl", "overwrite the input"),
+        (line("a"), "missing/out.jsonl", "No such file"),
+        (line("a").decode().encode("utf-16"), "out.jsonl", "Save the file as UTF-8"),
+    ],
+    ids=["empty", "same file", "no folder", "UTF-16"],
+)
+def test_a_run_that_can_do_nothing_fails_with_the_cause(run_batch, capsys, contents, output, cause):
+    assert run_batch(contents, output) == 1
+    assert cause in capsys.readouterr().err
+
+
+def test_a_batch_needs_neither_ray_nor_a_web_framework():
+    code = (
+        "import sys, warmkv.cli.batch, warmkv.deployments.api.batch;"
+        "sys.exit(bool({'ray', 'fastapi'} & sys.modules.keys()))"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,108 @@
+"""Keys, tenants and logs."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.api import DEADLINE_S, user, wait_until
+from warmkv.deployments.api.keys import ApiKeys
+from warmkv.deployments.api.settings import API_KEYS_VARIABLE, ApiSettings
+from warmkv.engine.errors import StartupError
+from warmkv.engine.text.tokenizer import Tokenizer
+
+
+def load_keys(folder, contents):
+    (folder / "keys").write_bytes(contents)
+    return ApiKeys.load(ApiSettings(api_keys_file=str(folder / "keys")))
+
+
+def test_only_health_and_the_description_are_open(tiny):
+    paths = tiny.post("/openapi.json", None, key="")[1]["paths"]
+    assert len(paths) == 7
+    for path, methods in paths.items():
+        for key in ("", "key-of-alic", "key-of-alicé"):
+            status, headers, _ = tiny.fetch(path, {} if "post" in methods else None, key=key)
+            assert status == (200 if path == "/health" else 401)
+            assert headers["x-request-id"]
+
+
+def test_a_tenant_hits_only_its_own_prompts_whatever_salt_it_sends(tiny):
+    def cached(key, salt=None):
+        body = {"prompt": list(range(100, 140)), "max_tokens": 1, "cache_salt": salt}
+        usage = tiny.post("/v1/completions", body, key=key)[1]["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached("key-of-alice"), cached("key-of-alice")] == [0, 32]
+    for salt in (None, "alice", '["alice", null]'):
+        assert cached("key-of-bob", salt) == 0
+    assert [cached("key-of-alice", "alice"), cached("key-of-alice", "alice")] == [0, 32]
+
+
+def test_one_tenants_flood_does_not_starve_another(tiny):
+    def unfinished():
+        return tiny.fleet.loop.call(lambda engine: len(engine.scheduler.sequences)).result()
+
+    flood = {"prompt": [[9], [10]], "n": 128, "max_tokens": 1000, "ignore_eos": True}
+    with tiny.connect("/v1/completions", flood):
+        wait_until(lambda: unfinished() == 256)
+        assert tiny.post("/v1/completions", {"prompt": "Hi"}, key="key-of-bob")[0] == 200
+        assert unfinished() > 128
+
+
+def test_one_tenants_slow_tokenizing_holds_up_nobody_else(tiny, monkeypatch):
+    entered, release, encode = threading.Semaphore(0), threading.Event(), Tokenizer.encode
+
+    def slow_encode(self, text, **options):
+        if text == "slow":
+            entered.release()
+            assert release.wait(DEADLINE_S)
+        return encode(self, text, **options)
+
+    monkeypatch.setattr(Tokenizer, "encode", slow_encode)
+    with ThreadPoolExecutor(40) as pool:  # more than asyncio ever has
+        flood = [pool.submit(tiny.post, "/tokenize", {"prompt": "slow"}) for _ in range(40)]
+        try:
+            assert entered.acquire(timeout=DEADLINE_S)
+            assert tiny.post("/v1/completions", {"prompt": "Hi"}, key="key-of-bob")[0] == 200
+            assert not any(future.done() for future in flood)
+        finally:
+            release.set()
+    assert all(future.result()[0] == 200 for future in flood)
+
+
+def test_a_request_logs_one_line_with_no_prompt_and_no_key(tiny, log_lines, caplog):
+    body = {"messages": user("a secret plan"), "max_tokens": 3, "ignore_eos": True}
+    request_id = tiny.fetch("/v1/chat/completions", body)[1]["x-request-id"]
+    tiny.fetch("/v1/chat/completions", body | {"model": "a secret name"})
+    tiny.fetch("/a%0Asecret", key="a-secret-key")
+    wait_until(lambda: any("status=401" in line for line in log_lines()))
+    [line] = [line for line in log_lines() if request_id in line]
+    assert "route=/v1/chat/completions status=200 tenant=alice replica=local" in line
+    assert "completion_tokens=3 finish=length" in line
+    assert "secret" not in caplog.text
+    assert "key-of" not in caplog.text
+
+
+def test_keys_come_from_the_environment_and_from_a_file_saved_on_windows(tmp_path, monkeypatch):
+    monkeypatch.setenv(API_KEYS_VARIABLE, "carol:k3, carol:k4,")
+    text = "\ufeffalice:k1\r\n\r\n# new in May\r\n  zoë : sk-A_b/c=  # laptop\r\n"
+    keys = load_keys(tmp_path, text.encode())
+    tenants = [keys.tenant_of(key) for key in ("k1", "sk-A_b/c=", "k3", "k4", "k", "")]
+    assert tenants == ["alice", "zoë", "carol", "carol", None, None]
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (b"a:k\nSECRET", "Line 2 of .* is not tenant:key"),
+        (b'a:"SECRET"', "no quotes"),
+        (b"a:SECRET\nb:SECRET", "Line 2 .* another tenant"),
+        (b"# a:SECRET\n", "has no keys"),
+        ("a:SECRET".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_bad_keys_file_stops_the_start_without_showing_a_key(tmp_path, contents, cause):
+    with pytest.raises(StartupError, match=cause) as raised:
+        load_keys(tmp_path, contents)
+    assert "SECRET" not in str(raised.value)

@@ -1,0 +1,141 @@
+"""Tool calls, reasoning and JSON: parsed from scripted tokens, and forced on a random model."""
+
+import json
+
+import jsonschema
+import openai
+import pytest
+
+from tests.support.api import LLAMA3_TEMPLATE, WEATHER, chat_both_ways
+from tests.support.chat_model import END, MARKERS
+
+OSLO = '{"city": "Oslo", "note": "} </tool_call> \\" é"}'
+HERMES_CALL = f'<tool_call>\n{{"name": "weather", "arguments": {OSLO}}}\n</tool_call>'
+THINK, THINK_CLOSE = 4, 5
+PLAN = {
+    "$defs": {"step": {"type": "integer", "minimum": 1, "maximum": 9}},
+    "type": "object",
+    "properties": {
+        "steps": {"type": "array", "items": {"$ref": "#/$defs/step"}, "maxItems": 3},
+        "title": {"type": "string", "maxLength": 4},
+    },
+    "required": ["steps", "title"],
+    "additionalProperties": False,
+}
+PLAN_FORMAT = {"type": "json_schema", "json_schema": {"name": "plan", "schema": PLAN}}
+TOOLS = [
+    WEATHER,
+    {"type": "function", "function": {"name": "plan", "parameters": PLAN}},
+    {"type": "function", "function": {"name": "now"}},
+]
+SCHEMAS = {"weather": WEATHER["function"]["parameters"], "plan": PLAN, "now": {"const": {}}}
+
+
+def assert_calls_fit(calls):
+    assert calls
+    for name, arguments in calls:
+        jsonschema.validate(json.loads(arguments), SCHEMAS[name])
+
+
+def test_auto_sorts_reasoning_content_and_parallel_calls(scripted):
+    scripted.say(f"<think>\nHm.\n</think>\n\nLet me look.\n{HERMES_CALL}\n{HERMES_CALL}")
+    calls = [("weather", OSLO)] * 2
+    reply = chat_both_ways(scripted, "Hi", tools=TOOLS)
+    assert reply == ("Hm.", "Let me look.", calls, "tool_calls")
+    assert chat_both_ways(scripted, "Hi", tools=TOOLS, parallel_tool_calls=False)[2] == calls[:1]
+    assert not any(request.grammar for request in scripted.fleet.requests)
+
+
+def test_none_leaves_a_call_as_text(scripted):
+    scripted.say(HERMES_CALL)
+    reply = chat_both_ways(scripted, "Hi", tools=TOOLS, tool_choice="none")
+    assert reply == ("", HERMES_CALL, [], "stop")
+
+
+def test_a_call_cut_at_any_token_ends_with_length(scripted):
+    tokens = scripted.say(HERMES_CALL)[:-1]
+    for length in range(1, len(tokens) + 1):
+        _, content, calls, reason = chat_both_ways(scripted, "Hi", tools=TOOLS, max_tokens=length)
+        assert reason == "length"
+        if calls:
+            [(name, arguments)] = calls
+            assert (name, content) == ("weather", "")
+            assert OSLO.startswith(arguments)
+        else:
+            assert content == scripted.tokenizer.decode(tokens[:length])
+    assert calls == [("weather", OSLO)]
+
+
+def test_a_template_may_open_the_reasoning_itself(scripted):
+    scripted.say("Hm.</think>Yes.")
+    variables = {"chat_template_kwargs": {"prefill": "<think>\n"}}
+    assert chat_both_ways(scripted, "Hi", extra_body=variables) == ("Hm.", "Yes.", [], "stop")
+
+
+def test_llama_3_calls_are_bare_objects(serve_tiny):
+    with serve_tiny(chat_template=LLAMA3_TEMPLATE) as api:
+
+        def reply_to(text):
+            api.fleet.script = [*(8 + byte for byte in text.encode()), END]
+            return chat_both_ways(api, "Hi", tools=TOOLS)[1:]
+
+        call = f'{{"name": "weather", "parameters": {OSLO}}}'
+        assert reply_to(call) == ("", [("weather", OSLO)], "tool_calls")
+        assert reply_to('{"name": "Ada"}') == ('{"name": "Ada"}', [], "stop")
+
+
+def test_an_unknown_tool_format_is_refused(serve_tiny):
+    with (
+        serve_tiny(chat_template="[AVAILABLE_TOOLS]{{ tools | tojson }}") as api,
+        pytest.raises(openai.BadRequestError, match="neither the Hermes nor"),
+    ):
+        api.chat("Hi", tools=TOOLS)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_required_and_named_calls_fit_their_schemas(tiny, seed):
+    fields = {"tools": TOOLS, "seed": seed, "stop": '"', "logit_bias": {THINK: -100, END: 5}}
+    _, content, calls, reason = chat_both_ways(tiny, "Hi", tool_choice="required", **fields)
+    assert (content, reason) == ("", "tool_calls")
+    assert_calls_fit(calls)
+    name = list(SCHEMAS)[seed % 3]
+    named = {"type": "function", "function": {"name": name}}
+    calls = chat_both_ways(tiny, "Hi", tool_choice=named, **fields)[2]
+    assert [call[0] for call in calls] == [name]
+    assert_calls_fit(calls)
+
+
+@pytest.mark.parametrize("prefill", ["", MARKERS[0]])
+def test_a_model_may_think_before_its_json(tiny, prefill):
+    reasoning, content, _, reason = chat_both_ways(
+        tiny,
+        "Hi",
+        response_format=PLAN_FORMAT,
+        seed=3,
+        logit_bias={THINK: 100, THINK_CLOSE: 3},
+        extra_body={"chat_template_kwargs": {"prefill": prefill}},
+    )
+    assert reasoning
+    assert reason == "stop"
+    jsonschema.validate(json.loads(content), PLAN)
+
+
+def test_with_tools_and_a_format_the_answer_is_a_call_or_fits_the_format(tiny):
+    fields = {"tools": TOOLS, "response_format": PLAN_FORMAT, "parallel_tool_calls": False}
+    [call] = tiny.chat("Hi", logit_bias={6: 100}, **fields).choices[0].message.tool_calls
+    assert_calls_fit([(call.function.name, call.function.arguments)])
+    message = tiny.chat("Hi", logit_bias={6: -100, THINK: -100}, **fields).choices[0].message
+    jsonschema.validate(json.loads(message.content), PLAN)
+
+
+def test_json_object_gives_an_object_even_when_end_tokens_are_ignored(tiny):
+    closing = {8 + ord("}"): 100}
+    extras = {"response_format": {"type": "json_object"}, "ignore_eos": True}
+    [choice] = tiny.complete("Hi", logit_bias=closing, extra_body=extras).choices
+    assert (choice.text, choice.finish_reason) == ("{}", "length")
+
+
+def test_a_schema_in_a_forced_call_is_checked_at_once(tiny):
+    broken = {"type": "function", "function": {"name": "f", "parameters": {"required": 1}}}
+    with pytest.raises(openai.BadRequestError, match="tools: The schema cannot be enforced"):
+        tiny.chat("Hi", tools=[broken], tool_choice="required", stream=True)

@@ -1,0 +1,106 @@
+"""Grammars allow what they should, and an answer under one is the same however it was run."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+from array import array
+
+import jsonschema
+import pytest
+
+from tests.support.api import WEATHER
+from tests.support.chat_model import save_chat_model
+from tests.support.engines import assert_clean, build_engine, make_request
+from tests.support.models import SMOL
+from warmkv.engine.model.config import read_spec
+from warmkv.engine.settings import EngineSettings
+from warmkv.engine.text.markers import HERMES, LLAMA3
+from warmkv.engine.text.reply_grammar import Calls, reply_grammar
+from warmkv.engine.text.tokenizer import Tokenizer
+
+PARAMETERS = WEATHER["function"]["parameters"]
+OSLO = '{"city": "Oslo", "metric": true}'
+HERMES_CALL = f'<tool_call>\n{{"name": "weather", "arguments": {OSLO}}}\n</tool_call>'
+LLAMA_CALL = f'{{"name": "weather", "parameters": {OSLO}}}'
+DIGITS = {"type": "array", "items": {"enum": list(range(10))}, "minItems": 12, "maxItems": 12}
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return Tokenizer(read_spec(EngineSettings(model=SMOL)))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_chat_model(tmp_path_factory.mktemp("chat_model"))
+
+
+def accepts(tokenizer, grammar, text):
+    output = tokenizer.encode(text, add_special_tokens=False, limit=1000)
+    try:
+        return bool(tokenizer.grammars(grammar).allowed_tokens(output)[0] & 1 << 2)  # the end token
+    except ValueError:
+        return False
+
+
+@pytest.mark.parametrize(
+    ("tool_format", "parallel", "text", "accepted"),
+    [
+        (HERMES, False, HERMES_CALL, True),
+        (HERMES, False, f"{HERMES_CALL}\n{HERMES_CALL}", False),
+        (HERMES, True, f"{HERMES_CALL}\n{HERMES_CALL}", True),
+        (HERMES, True, f"<think>\n1 < 2\n</think>\n\n{HERMES_CALL}", True),
+        (HERMES, True, f"<think></think>so</think>{HERMES_CALL}", False),
+        (HERMES, True, HERMES_CALL.replace("Oslo", "Rome"), False),
+        (HERMES, True, "", False),
+        (LLAMA3, True, LLAMA_CALL, True),
+        (LLAMA3, True, LLAMA_CALL.replace(" true", "  true"), False),
+        (LLAMA3, True, LLAMA_CALL[:-1], False),
+    ],
+)
+def test_a_forced_call_is_in_the_models_own_format(smol, tool_format, parallel, text, accepted):
+    calls = Calls(tool_format, {"weather": PARAMETERS}, parallel)
+    assert accepts(smol, reply_grammar(smol, None, calls, "optional"), text) == accepted
+
+
+def test_a_schema_holds_through_preemption_and_a_resume_at_any_token(folder):
+    tokenizer = Tokenizer(read_spec(EngineSettings(model=str(folder))))
+    grammar = reply_grammar(tokenizer, DIGITS, None)
+    engine = build_engine(folder, kv_cache_tokens=64, block_size=4, threads=1)
+
+    def run(*requests):
+        outputs = {request.id: list(request.output) for request in requests}
+        for request in requests:
+            engine.scheduler.add(request, tokenizer.grammars(grammar))
+        while engine.has_work:
+            for update in engine.step().updates:
+                outputs[update.request_id].append(update.token)
+        assert_clean(engine)
+        return list(outputs.values())
+
+    sampled = {"temperature": 1, "ignore_eos": False, "max_tokens": None}
+    requests = [make_request([20 + seed], seed=seed, **sampled) for seed in range(4)]
+    alone = [run(request)[0] for request in requests]
+    for tokens in alone:
+        jsonschema.validate(json.loads(tokenizer.decode(tokens[:-1])), DIGITS)
+    assert run(*requests) == alone
+    assert engine.scheduler.preemptions
+    for done in range(1, len(alone[0])):
+        assert run(dataclasses.replace(requests[0], output=tuple(alone[0][:done]))) == alone[:1]
+
+
+def test_an_output_outside_its_grammar_fails_without_quoting_it(smol):
+    constraint = smol.grammars(reply_grammar(smol, {"type": "array"}, None))
+    output = smol.encode('["secret"}', add_special_tokens=False, limit=100)
+    with pytest.raises(ValueError, match="could not be held to its schema") as raised:
+        constraint.allowed_tokens(array("i", output))
+    assert "secret" not in str(raised.value)
+
+
+def test_the_package_and_grammars_import_no_torch_or_transformers():
+    code = (
+        "import sys, warmkv.engine.grammar; from warmkv import SamplingParams;"
+        "sys.exit(bool({'torch', 'transformers', 'ray'} & sys.modules.keys()))"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

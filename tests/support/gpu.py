@@ -137,7 +137,8 @@ class _WaitDetector(TorchFunctionMode):
             assert function.__name__ not in self.WAITING, f"{function.__name__} waits"
             if function.__name__ == "__getitem__":
                 indices = args[1] if isinstance(args[1], tuple) else (args[1],)
-                assert all(isinstance(index, int | slice | None) for index in indices)
+                is_view = all(isinstance(index, int | slice | None) for index in indices)
+                assert is_view, "indexing by a list or a mask waits"
         return function(*args, **(kwargs or {}))
 
 

@@ -5,8 +5,10 @@ import contextlib
 import ipaddress
 import logging
 from collections.abc import AsyncGenerator
+from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
@@ -18,6 +20,9 @@ from warmkv.deployments.controller import ENGINE, deployment_states, http_host
 from warmkv.deployments.dispatcher import Dispatcher
 from warmkv.deployments.logs import show_logs
 from warmkv.deployments.messages import Call
+from warmkv.deployments.metrics.ingress import IngressMetrics
+from warmkv.deployments.metrics.scrape import Scraper
+from warmkv.deployments.metrics.streams import StreamMetrics
 from warmkv.deployments.placer import Placer
 from warmkv.deployments.settings import ServerSettings
 from warmkv.deployments.side_channel import ChannelError, SideChannel, replica_name
@@ -30,20 +35,25 @@ logger = logging.getLogger(__name__)
 class RayFleet:
     """The API's `Fleet`."""
 
-    def __init__(self, settings: ServerSettings, spec: ModelSpec, engine: DeploymentHandle) -> None:
+    def __init__(
+        self, settings: ServerSettings, spec: ModelSpec, engine: DeploymentHandle[Any]
+    ) -> None:
         self._may_sleep = settings.min_replicas == 0
         self._app = engine.app_name
         self._recalls: set[asyncio.Task[None]] = set()
         self.channel = SideChannel(self)
-        self.placer = Placer(settings, spec, self._share_backlogs)
+        streams = StreamMetrics(settings)
+        self.placer = Placer(settings, spec, self._share_backlogs, streams.routed)
         self.dispatcher = Dispatcher(settings, self.placer, self._generate, self.channel.address)
+        self.metrics = IngressMetrics(self.channel, self.dispatcher, streams)
+        self.scraper = Scraper(settings, self.channel, lambda: deployment_states(self._app))
         # The router shares the placer, so it must share the event loop. Starting it now, and not
         # at the first request, also tells the placer of the replicas.
         engine._init(_run_router_in_separate_loop=False)
         self._engine = engine.options(method_name="generate")
 
     def stream(self, request: Request) -> AsyncGenerator[list[Update], None]:
-        return self.dispatcher.stream(request)
+        return self.metrics.streams.follow(request, self.dispatcher.stream(request))
 
     def replica_of(self, request_id: str) -> str:
         return replica_name(self.dispatcher.sources[request_id])
@@ -67,7 +77,7 @@ class RayFleet:
         except DeploymentUnavailableError:
             return UnavailableError("Replicas cannot start. /health names the cause.")
         except asyncio.CancelledError:
-            response.cancel()
+            response.cancel()  # type: ignore[no-untyped-call]
             raise
         return failure
 
@@ -87,7 +97,7 @@ class RayFleet:
 @serve.ingress()
 class Ingress:
     async def __init__(  # type: ignore[misc]
-        self, settings: ServerSettings, spec: ModelSpec, engine: DeploymentHandle
+        self, settings: ServerSettings, spec: ModelSpec, engine: DeploymentHandle[Any]
     ) -> None:
         show_logs()
         self._settings, self._spec = settings, spec
@@ -97,7 +107,15 @@ class Ingress:
     def __serve_build_asgi_app__(self) -> FastAPI:
         from warmkv.deployments.api.routes import build_api  # slow, and needed only here
 
-        return build_api(self._settings, self._spec, lambda: self.fleet.placer.limits, self.fleet)
+        fleet, count = self.fleet, self.fleet.metrics.requests.record
+        app = build_api(self._settings, self._spec, lambda: fleet.placer.limits, fleet, count)
+
+        @app.get("/metrics", response_class=Response)
+        async def metrics() -> Response:
+            """The whole fleet's metrics, for Prometheus."""
+            return Response(await fleet.scraper.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+        return app
 
 
 def warn_if_open(host: str, settings: ServerSettings) -> None:

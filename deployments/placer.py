@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from warmkv.deployments.messages import Call, Profile
 from warmkv.deployments.rules.report import Report
-from warmkv.deployments.rules.routing import Router
+from warmkv.deployments.rules.routing import Route, Router
 from warmkv.deployments.rules.transfers import plan_pull
 from warmkv.deployments.settings import ServerSettings
 from warmkv.deployments.transfer_limits import PULL_PLAN_S, plan_limits
@@ -24,12 +24,17 @@ class Placer:
     _current: ClassVar["Placer"]
 
     def __init__(
-        self, settings: ServerSettings, spec: ModelSpec, on_growth: Callable[[float], None]
+        self,
+        settings: ServerSettings,
+        spec: ModelSpec,
+        on_growth: Callable[[float], None],
+        on_route: Callable[[Call, Route], None] = lambda call, route: None,
     ) -> None:
         """`on_growth` receives the share of the replicas that have just joined."""
         assert settings.block_size
         self._settings = settings
         self._on_growth = on_growth
+        self._on_route = on_route
         self._block_size = settings.block_size
         self._spec = spec
         self._router = Router()
@@ -92,6 +97,7 @@ class Placer:
         self._router.place(request.id, route, best, now)
         limits = plan_limits(self._settings, self.profiles[best].kv_bytes_per_token, PULL_PLAN_S)
         call.pull = plan_pull(route, best, limits)
+        self._on_route(call, route)
         return route.ranked
 
     def finish(self, call: Call) -> None:

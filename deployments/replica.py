@@ -11,13 +11,17 @@ from warmkv.deployments.api.contract import OverloadedError, UnavailableError
 from warmkv.deployments.controller import ENGINE, deployment_states
 from warmkv.deployments.logs import show_logs
 from warmkv.deployments.messages import Call, GivenBackError, Profile
+from warmkv.deployments.metrics.engine import EngineMetrics
+from warmkv.deployments.metrics.replica import ReplicaMetrics
 from warmkv.deployments.outbox import Outbox
 from warmkv.deployments.rules.report import Report, Reporter
+from warmkv.deployments.rules.scaling import replica_pressure
 from warmkv.deployments.settings import ServerSettings
 from warmkv.deployments.side_channel import ChannelError, SideChannel
 from warmkv.deployments.transfers import Transfers
 from warmkv.engine.core.engine import Engine
 from warmkv.engine.core.request import Request, Update
+from warmkv.engine.core.sequence import Chunk
 from warmkv.engine.errors import RequestError, StartupError
 from warmkv.engine.grammar import GrammarCompiler
 from warmkv.engine.loop import STUCK_AFTER_S, EngineFailedError, EngineLoop
@@ -47,14 +51,16 @@ class Replica:
             raise
         self._app = serve.get_replica_context().app_name
         self._queue_timeout_s = settings.queue_timeout_s
+        self._target_ttft_s = settings.target_ttft_s
         self._compile_grammar = GrammarCompiler(spec)
         self._reporter = Reporter(loaded.engine.scheduler, time.monotonic())
+        self._engine_metrics = EngineMetrics(loaded.engine.scheduler)
         self._outbox = Outbox(self._send_tokens)
         self.loop = EngineLoop(
             loaded.engine,
             self._outbox.deliver,
             self._outbox.fail,
-            observe=self._reporter.observe,
+            observe=self._observe,
             stuck_after_s=self.stuck_after_s,
         )
         copier = BlockCopier(self.loop, loaded.cache, settings, spec)
@@ -66,6 +72,9 @@ class Replica:
         )
         self.channel = SideChannel(self)
         self.transfers = Transfers(settings, self.channel, self.loop, copier, self._reporter)
+        self.metrics = ReplicaMetrics(
+            self.channel, self._engine_metrics, self.transfers, loaded.device_name
+        )
         await self.transfers.warm_start(await self._siblings())
         self._is_serving = True
 
@@ -81,6 +90,7 @@ class Replica:
         """
         request = call.request
         outcome = self._outbox.open(request.id, call.ingress)
+        self._engine_metrics.arrive(request.id)
         try:
             await self.transfers.prepare(request, call.pull)
             await self._add(request)
@@ -96,6 +106,7 @@ class Replica:
             return UnavailableError("The replica failed on this request.")
         finally:
             self._outbox.close(request.id)
+            self._engine_metrics.leave(request.id)
             self.loop.call(lambda engine: engine.scheduler.abort(request.id))
 
     async def give_back(self, request_ids: list[str]) -> None:
@@ -104,7 +115,12 @@ class Replica:
             self._outbox.close(request_id, GivenBackError())
 
     async def check_health(self) -> None:
-        self.loop.check_health()
+        try:
+            self.loop.check_health()
+        except EngineFailedError:
+            if self.loop.has_failed_audit:
+                await self.metrics.report_failed_audit(self._app)
+            raise
 
     async def record_replica_metadata(self) -> dict[str, Profile]:
         return {"profile": self.profile}
@@ -114,6 +130,7 @@ class Replica:
 
     async def record_autoscaling_stats(self) -> dict[str, Any]:
         signals = await self.loop.run(lambda _: self._reporter.signals(time.monotonic()))
+        self.metrics.pressure = replica_pressure(signals, self._target_ttft_s)
         return signals._asdict()
 
     async def __del__(self) -> None:
@@ -121,6 +138,10 @@ class Replica:
         if self._is_serving:
             self._is_serving = False
             await self.transfers.hand_off(await self._siblings())
+
+    def _observe(self, plan: list[Chunk], seconds: float) -> None:
+        self._reporter.observe(plan, seconds)
+        self._engine_metrics.observe(plan, seconds)
 
     async def _add(self, request: Request) -> None:
         constraint = None

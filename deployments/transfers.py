@@ -55,7 +55,7 @@ class Transfers:
         self._reporter = reporter
         self._bulk_limits = plan_limits(settings, copier.bytes_per_token, BULK_PLAN_S)
         self._pulls: dict[asyncio.Task[None], TokenChain] = {}  # under way, for requests
-        self.blocks_received = 0
+        self.blocks_received = self.blocks_sent = 0
 
     async def prepare(self, request: Request, pull: Pull | None) -> None:
         """Fetch what the router suggests, or wait for a pull that brings the same prefix."""
@@ -135,7 +135,9 @@ class Transfers:
         await self._pull_in_time(leaver, chains, BULK_DEADLINE_S)
 
     async def _parcel(self, chain: TokenChain, start: int) -> Parcel | None:
-        return await self._copier.read(chain, start)
+        if parcel := await self._copier.read(chain, start):
+            self.blocks_sent += parcel.stop - parcel.start
+        return parcel
 
     async def _prefixes(self) -> CachedPrefixes:
         return await self._loop.run(lambda engine: CachedPrefixes(engine.scheduler.pool))

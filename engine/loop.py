@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from warmkv.engine.core.audit import audit, audit_progress
+from warmkv.engine.core.audit import AuditError, audit, audit_progress
 from warmkv.engine.core.engine import Engine
 from warmkv.engine.core.request import Update
 from warmkv.engine.core.sequence import Chunk
@@ -60,6 +60,7 @@ class EngineLoop:
         self._audit_cursor = 0
         self._unaudited_blocks = 0  # how far the cursor must move to cover the last step's effects
         self._next_audit_at = 0.0
+        self.has_failed_audit = False
         self._thread = threading.Thread(target=self._run, name="warmkv-steps", daemon=True)
         self._thread.start()
 
@@ -101,6 +102,7 @@ class EngineLoop:
                     pass
         except Exception as error:
             logger.exception("The step loop has ended.")
+            self.has_failed_audit = isinstance(error, AuditError)
             self._end(EngineFailedError(f"The engine failed: {type(error).__name__}: {error}"))
 
     def _step(self) -> None:

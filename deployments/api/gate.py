@@ -1,5 +1,7 @@
 """What every HTTP request passes through: its id, its key, its error response and its log line."""
 
+from collections.abc import Callable
+
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -9,7 +11,8 @@ from warmkv.deployments.api.generation import DONE, encode_json, event
 from warmkv.deployments.api.keys import ApiKeys
 from warmkv.deployments.api.outcome import Outcome
 
-OPEN_PATHS = frozenset({"/health", "/openapi.json"})  # no key is needed, and no line is logged
+# No key is needed, no line is logged, and nothing is counted.
+OPEN_PATHS = frozenset({"/health", "/metrics", "/openapi.json"})
 _OUTCOME = "warmkv.outcome"
 
 
@@ -25,9 +28,10 @@ def outcome_of(scope: Scope) -> Outcome:
 class Gate:
     """Plain ASGI middleware, which costs a streamed chunk one function call."""
 
-    def __init__(self, app: ASGIApp, keys: ApiKeys) -> None:
+    def __init__(self, app: ASGIApp, keys: ApiKeys, count: Callable[[Outcome], None]) -> None:
         self._app = app
         self._keys = keys
+        self._count = count
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -64,6 +68,7 @@ class Gate:
             # The route's pattern: the path itself is the client's text.
             outcome.route = getattr(scope.get("route"), "path", "-")
             if not is_open:
+                self._count(outcome)
                 outcome.report()
 
     def _authenticate(self, headers: Headers) -> str:

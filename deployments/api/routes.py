@@ -33,18 +33,22 @@ THREADS_PER_TENANT = 2  # so that one tenant's long texts leave threads for the 
 
 
 def build_api(
-    settings: ApiSettings, spec: ModelSpec, limits: Callable[[], TokenLimits], fleet: Fleet
+    settings: ApiSettings,
+    spec: ModelSpec,
+    limits: Callable[[], TokenLimits],
+    fleet: Fleet,
+    count: Callable[[Outcome], None] = lambda outcome: None,
 ) -> FastAPI:
-    """`limits` is called for each request, from any thread."""
+    """`limits` is called for each request, from any thread, and `count` when it has ended."""
     keys = ApiKeys.load(settings)
     routes = Routes(ServedModel(settings, spec, limits), fleet)
     app = FastAPI(title="WarmKV", version=version("warmkv"), docs_url=None, redoc_url=None)
-    app.add_middleware(Gate, keys=keys)
+    app.add_middleware(Gate, keys=keys, count=count)
     app.add_exception_handler(HTTPException, _raise_as_api_error)
     app.get("/health")(routes.health)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
-    posts = [
+    posts: list[tuple[str, Callable[..., Any], type[schemas.Body]]] = [
         ("/v1/chat/completions", routes.chat, schemas.ChatBody),
         ("/v1/completions", routes.completion, schemas.CompletionBody),
         ("/tokenize", routes.tokenize, schemas.TokenizeBody),

@@ -9,6 +9,7 @@ from warmkv.engine.errors import StartupError
 
 COMMANDS = {
     "serve": "Start the server.",
+    "status": "Show a running server's replicas.",
     "batch": "Run a file of requests in OpenAI's batch format, without a server.",
     "bench": "Measure any OpenAI-compatible server, or compare saved runs.",
     "simulate": "Replay a request trace through a simulated fleet.",

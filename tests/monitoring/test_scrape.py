@@ -1,0 +1,92 @@
+"""Gathering a page from processes that may be starting, leaving or silent."""
+
+import asyncio
+
+import pytest
+
+from warmkv.cli.status import Reading
+from warmkv.deployments.controller import DeploymentState
+from warmkv.deployments.metrics.instruments import reading
+from warmkv.deployments.metrics.scrape import Scraper
+from warmkv.deployments.settings import ServerSettings
+from warmkv.deployments.side_channel import ChannelError
+
+MODEL = 'a "model"\\\nwarmkv_replicas_max 9'
+
+
+class Fleet:
+    """Stands for the controller and for the side channel."""
+
+    address = "app#Ingress#here"
+
+    def __init__(self):
+        self.replicas = {"old": "STOPPING", "mid": "RUNNING", "new": "STARTING"}
+        self.silent, self.asked = set(), []
+        settings = ServerSettings(served_model_name=MODEL, max_replicas=4)
+        self.scraper = Scraper(settings, self, self.states)
+
+    async def states(self):
+        if "controller" in self.silent:
+            raise ChannelError
+        ingresses = {self.address: "RUNNING", "app#Ingress#there": "RUNNING"}
+        engines = {f"app#Engine#{name}": state for name, state in self.replicas.items()}
+        return {
+            "Ingress": DeploymentState(2, ingresses, None),
+            "Engine": DeploymentState(2, engines, None),
+        }
+
+    async def ask(self, address, method, *arguments, timeout_s):
+        _, deployment, name = address.split("#")
+        self.asked.append(name)
+        if name in self.silent:
+            raise ChannelError
+        return [reading(f"{deployment.lower()}_things_total", "Things.", 5)]
+
+    async def scrape(self):
+        return Reading((await self.scraper.scrape()).decode(), at=0)
+
+
+@pytest.fixture
+def fleet():
+    return Fleet()
+
+
+async def test_each_process_has_its_own_series_and_a_draining_replica_is_among_them(fleet):
+    page = await fleet.scrape()
+    assert page.values_of("replica", "engine_things_total") == ["old", "mid"]
+    assert page.values_of("ingress", "ingress_things_total") == ["here", "there"]
+    states = [page.total("replicas", state=it) for it in ("starting", "running", "stopping")]
+    assert states == [1, 1, 1]
+
+
+async def test_a_silent_process_is_named_and_shows_no_old_counts(fleet):
+    await fleet.scrape()
+    fleet.silent = {"old", "there"}
+    page = await fleet.scrape()
+    assert page.values_of("replica", "engine_things_total") == ["mid"]
+    assert page.values_of("replica", "replica_up") == ["old", "mid"]
+    assert (page.total("replica_up"), page.total("ingress_up")) == (1, 1)
+
+
+async def test_without_the_controller_the_known_processes_still_answer(fleet):
+    fleet.silent = {"controller"}
+    assert (await fleet.scrape()).values_of("ingress", "ingress_things_total") == ["here"]
+    fleet.silent = set()
+    assert (await fleet.scrape()).total("controller_up") == 1
+    fleet.silent = {"controller"}
+    page = await fleet.scrape()
+    assert (page.total("controller_up"), page.total("engine_things_total")) == (0, 10)
+
+
+async def test_a_flood_of_scrapes_asks_each_process_once_even_if_the_first_caller_leaves(fleet):
+    first, *others = (asyncio.create_task(fleet.scraper.scrape()) for _ in range(100))
+    await asyncio.sleep(0)
+    first.cancel()
+    assert len(set(await asyncio.gather(*others))) == 1
+    assert sorted(fleet.asked) == ["here", "mid", "old", "there"]
+
+
+async def test_a_models_name_stays_text(fleet):
+    page = await fleet.scrape()
+    assert page.values_of("model", "model_info") == [MODEL]
+    assert page.total("replicas_max") == 4

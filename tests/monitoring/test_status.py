@@ -1,0 +1,109 @@
+"""`warmkv status`, against a server that shows prepared pages."""
+
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import count
+from unittest import mock
+
+import pytest
+
+from tests.support.cluster import free_port
+from warmkv.cli import status
+from warmkv.cli.main import main
+
+FLEET = """\
+warmkv_replicas_max 4
+warmkv_model_info{model="[red]tiny\x1b[2J"} 1
+warmkv_num_requests_unanswered{ingress="x"} 2
+warmkv_num_requests_unanswered{ingress="y"} 1
+"""
+
+
+def replica(name, tokens):
+    label = f'replica="{name}"'
+    return f"""\
+warmkv_replica_up{{{label}}} 1
+warmkv_replica_info{{{label},device="H100"}} 1
+warmkv_num_requests_running{{{label}}} 7
+warmkv_num_requests_waiting{{{label}}} 3
+warmkv_replica_pressure{{{label}}} 1.25
+warmkv_kv_blocks{{{label},state="free"}} 10
+warmkv_kv_blocks{{{label},state="cached"}} 60
+warmkv_kv_blocks{{{label},state="in_use"}} 30
+warmkv_prefix_cache_queries_total{{{label}}} 1000
+warmkv_prefix_cache_hits_total{{{label}}} 800
+warmkv_computed_tokens_total{{{label}}} {10 * tokens}
+warmkv_sampled_tokens_total{{{label}}} {tokens}
+"""
+
+
+@pytest.fixture
+def show(capsys):
+    """Runs the command on pages (None is a 503) that come 2 s apart. Then comes Ctrl-C."""
+
+    def run(pages, *flags):
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                page = pages.pop(0)
+                self.send_response_only(200 if page and self.path == "/metrics" else 503)
+                self.end_headers()
+                self.wfile.write((page or "").encode())
+
+        def sleep(_):
+            if not pages:
+                raise KeyboardInterrupt
+
+        clock = mock.Mock(sleep=sleep, monotonic=count(step=2).__next__)
+        with (
+            HTTPServer(("127.0.0.1", 0), Handler) as server,
+            mock.patch.object(status, "time", clock),
+        ):
+            threading.Thread(target=server.serve_forever, args=[0.01]).start()
+            try:
+                code = main(["status", f"127.0.0.1:{server.server_port}/v1/", *flags])
+            finally:
+                server.shutdown()
+        captured = capsys.readouterr()
+        return code, [" ".join(it.split()) for it in (captured.out + captured.err).splitlines()]
+
+    return run
+
+
+def test_each_replica_gets_a_row_whether_old_new_or_silent(show):
+    silent = 'warmkv_replica_up{replica="silent"} 0\n'
+    later = FLEET + replica("old", 700) + replica("new", 50) + silent
+    code, lines = show([FLEET + replica("old", 100), later])
+    assert code == 0
+    assert lines[0] == "[red]tiny [2J"
+    assert "Requests without a first token: 3" in lines
+    assert "old H100 7 3 125% 30% 60% 80% 3,000 300" in lines
+    assert "new H100 7 3 125% 30% 60% 80% - -" in lines
+    assert "silent no answer" in lines
+
+
+def test_a_sleeping_fleet_is_no_error(show):
+    code, lines = show([FLEET, FLEET])
+    assert (code, lines[1]) == (0, "Replicas: 0 running, 0 starting, 0 stopping, at most 4")
+
+
+def test_watching_outlasts_a_failed_reading(show):
+    pages = [FLEET + replica("a", 0), FLEET + replica("a", 20), None, FLEET + replica("a", 100)]
+    code, lines = show(pages, "--watch")
+    assert code == 130
+    assert [line.split()[-1] for line in lines if line.startswith("a ")] == ["10", "40"]
+    assert any(line.startswith("Cannot read") for line in lines)
+
+
+def test_another_kind_of_server_is_named_as_such(show):
+    code, (line,) = show(["<html>Welcome</html>"])
+    assert code == 1
+    assert line.endswith("does not show a WarmKV server's metrics.")
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [("http://127.0.0.1:{}", "refused"), ("127.0.0.1:port", "port"), ("file:///tmp", "a URL like")],
+)
+def test_a_wrong_address_ends_the_command_with_the_cause(url, cause, capsys):
+    assert main(["status", url.format(free_port())]) == 1
+    assert cause in capsys.readouterr().err

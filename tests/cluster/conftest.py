@@ -22,7 +22,7 @@ def tiny_model(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def two_nodes():
     """Yields the HTTP port. Each node has two logical CPUs, and the first two logical GPUs."""
     import ray
@@ -74,6 +74,6 @@ class Deployer(Endpoint):
         return self
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def deployer(two_nodes, tiny_model):
     return Deployer(two_nodes, tiny_model)

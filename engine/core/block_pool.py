@@ -42,6 +42,9 @@ class Lease:
     shared: int = 0
 
 
+NextBlock = tuple[int, int]  # a position in a chain, and the hash there
+
+
 class BlockCounts(NamedTuple):
     free: int
     cached: int
@@ -125,8 +128,8 @@ class BlockPool:
                 return  # a hash collision: this block and those after it stay private
             lease.shared += 1
 
-    def next_to_publish(self, lease: Lease) -> tuple[int, int] | None:
-        """(position, hash) of a new block whose tokens `lease` knows, but has yet to publish."""
+    def next_to_publish(self, lease: Lease) -> NextBlock | None:
+        """A new block whose tokens `lease` knows, but has yet to publish."""
         position, hashes = lease.shared, lease.chain.hashes
         if position < len(hashes) and self.caching and hashes[position] not in self.index:
             return position, hashes[position]

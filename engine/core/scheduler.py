@@ -11,9 +11,10 @@ Admission and preemption come before a sequence's place in the plan, so no plan 
 """
 
 from collections import Counter
+from collections.abc import Callable
 from itertools import islice
 
-from warmkv.engine.core.block_pool import BlockPool, Lease
+from warmkv.engine.core.block_pool import BlockPool, Lease, NextBlock
 from warmkv.engine.core.request import FinishReason, Request, TokenLimits, Update
 from warmkv.engine.core.sequence import Chunk, ChunkResult, Constraint, Sequence
 from warmkv.engine.core.waiting_queue import WaitingQueue
@@ -56,10 +57,16 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         """Plan the next step. An empty plan is an ordinary result."""
-        if len(self.sequences) > len(self.running):
-            self._admit()
+        awaited = self._admit() if len(self.sequences) > len(self.running) else {}
         plan, prefilling = self._plan_decodes()
-        return plan + _share_budget(prefilling, self.max_step_tokens - len(plan))
+
+        def tokens_to_an_answer(wish: Chunk) -> int:
+            """Its own, or that of a shorter sequence which waits for its next block."""
+            lacking, block = wish.stop - wish.start, self.pool.next_to_publish(wish.lease)
+            return min(lacking, awaited.get(block, lacking)) if block else lacking
+
+        budget = self.max_step_tokens - len(plan)
+        return plan + _share_budget(prefilling, budget, tokens_to_an_answer)
 
     def commit(self, plan: list[Chunk], results: list[ChunkResult]) -> list[Update]:
         """Take in what a step computed."""
@@ -70,12 +77,18 @@ class Scheduler:
                 updates.append(update)
         return updates
 
-    def _admit(self) -> None:
-        """Start waiting sequences in turn, until one does not fit."""
+    def _admit(self) -> dict[NextBlock, int]:
+        """Start waiting sequences in turn, until one does not fit.
+
+        Returns the blocks that some wait for, each with the fewest tokens that one of those lacks.
+        """
         admitted, refused = [], None
+        awaited: dict[NextBlock, int] = {}
         underway = set(filter(None, map(self.pool.next_to_publish, self.running.values())))
         for sequence in islice(self.waiting.in_turn(self._running_by_tenant), self.max_sequences):
-            if underway and _needs_any(sequence, underway):
+            if underway and (block := _needed_block(sequence, underway)):
+                lacking = len(sequence.tokens) - block[0] * self.pool.block_size
+                awaited[block] = min(lacking, awaited.get(block, lacking))
                 continue  # soon a cache hit: a burst on one prefix computes it once
             if not (lease := self._start_running(sequence)):
                 refused = sequence
@@ -87,6 +100,7 @@ class Scheduler:
             admitted.append(refused)
         for sequence in admitted:
             self.waiting.remove(sequence, had_turn=True)
+        return awaited
 
     def _even_out(self, tenant: str) -> bool:
         """Preempt the busiest tenant's youngest, if it will still run more than `tenant` does."""
@@ -203,12 +217,14 @@ class Scheduler:
         return update
 
 
-def _needs_any(sequence: Sequence, blocks: set[tuple[int, int]]) -> bool:
+def _needed_block(sequence: Sequence, blocks: set[NextBlock]) -> NextBlock | None:
     reusable, hashes = sequence.reusable_blocks, sequence.chain.hashes
-    return any(position < reusable and hashes[position] == found for position, found in blocks)
+    return next(
+        ((at, found) for at, found in blocks if at < reusable and hashes[at] == found), None
+    )
 
 
-def _share_budget(wishes: list[Chunk], budget: int) -> list[Chunk]:
+def _share_budget(wishes: list[Chunk], budget: int, length: Callable[[Chunk], int]) -> list[Chunk]:
     """Cut wishes, oldest first in the list, down to `budget` tokens.
 
     Half is kept for the oldest, so that it finishes. The rest goes to the shortest first, so that
@@ -220,7 +236,7 @@ def _share_budget(wishes: list[Chunk], budget: int) -> list[Chunk]:
     reserved = min(oldest.stop - oldest.start, -(-budget // 2))
     budget -= reserved
     chunks = []
-    for wish in sorted(wishes, key=lambda wish: wish.stop - wish.start):
+    for wish in sorted(wishes, key=length):
         head_start = reserved if wish is oldest else 0
         extra = min(wish.stop - wish.start - head_start, budget)
         budget -= extra

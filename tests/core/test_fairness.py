@@ -23,6 +23,16 @@ def test_a_very_long_prompt_delays_neither_a_short_one_nor_running_streams(start
     driver.finish(stream, long, short)
 
 
+def test_a_short_prompt_does_not_wait_for_a_long_one_that_has_its_system_prompt(start):
+    driver, system = start(600, 16, max_step_tokens=64), distinct_tokens(32)
+    oldest, long = driver.add(distinct_tokens(3000)), driver.add([*system, *distinct_tokens(4000)])
+    short = driver.add([*system, *distinct_tokens(8)])
+    for _ in range(3):  # the system prompt, the rest, and a step that may still be running
+        driver.step()
+    assert driver.tokens(short)
+    driver.finish(oldest, long, short)
+
+
 def test_a_long_prompt_keeps_half_of_each_step_under_a_flood_of_short_ones(start):
     driver = start(400, 16, max_step_tokens=64)
     long = driver.add(distinct_tokens(640), max_tokens=1)

@@ -22,7 +22,7 @@ _KV_CACHE_FRACTION = {"cpu": 0.25, "cuda": 0.9}
 _CGROUP = Path("/sys/fs/cgroup")
 
 FLASH_ATTN_BLOCK_SIZE = 256  # its pages must be a multiple of this
-MAX_GPU_HEAD_SIZE = 128
+MAX_HEAD_SIZE = {"cpu": 256, "cuda": 128}
 
 
 def settle(settings: S, spec: ModelSpec, device: Literal["cpu", "cuda"]) -> S:
@@ -31,6 +31,11 @@ def settle(settings: S, spec: ModelSpec, device: Literal["cpu", "cuda"]) -> S:
         raise StartupError(
             f"max_model_len is {settings.max_model_len}, "
             f"but the model's limit is {spec.context_limit}."
+        )
+    if spec.head_size > MAX_HEAD_SIZE[device]:
+        raise StartupError(
+            f"The model's head size is {spec.head_size}; "
+            f"on {device} the limit is {MAX_HEAD_SIZE[device]}."
         )
     if device == "cuda":
         settings = _settle_gpu(settings, spec)
@@ -41,10 +46,6 @@ def settle(settings: S, spec: ModelSpec, device: Literal["cpu", "cuda"]) -> S:
 
 
 def _settle_gpu(settings: S, spec: ModelSpec) -> S:
-    if spec.head_size > MAX_GPU_HEAD_SIZE:
-        raise StartupError(
-            f"The model's head size is {spec.head_size}; on a GPU the limit is {MAX_GPU_HEAD_SIZE}."
-        )
     chosen: dict[str, Any] = {"dtype": settings.dtype}
     if settings.dtype == "auto":
         chosen["dtype"] = "float16" if spec.dtype == "float16" else "bfloat16"
@@ -98,7 +99,9 @@ def available_memory_bytes() -> int:
     """Host memory that this process could still take, within a container's limit."""
     available: int = psutil.virtual_memory().available
     if limit := _cgroup_numbers("memory.max"):
-        available = min(available, limit[0] - psutil.Process().memory_info().rss)
+        # The container's file cache counts against its limit too, but gives way.
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        available = min(available, max(0, limit[0] - int(usage["anon"])))
     return available
 
 

@@ -35,7 +35,9 @@ class Runner:
         self._inputs = StepInputs(
             device, len(decoder.hidden), max_sequences, max_pages, cache.spare_page
         )
-        self._logits = torch.empty(max_sequences, decoder.spec.vocab_size, device=kernels.device)
+        self._logits = torch.empty(
+            max_sequences, decoder.spec.vocab_size, dtype=torch.float32, device=kernels.device
+        )
         self._sampler = Sampler(kernels, device, max_sequences)
         self._sampled_rows: dict[str, int] = {}  # by request id, in the step last launched
         self._decode_sizes = device.decode_sizes(max_sequences)
@@ -57,14 +59,13 @@ class Runner:
         try:
             read = self._decode(plan) if only_decodes else self._run_mixed(plan)
             fence = self._device.fence()
-        except torch.AcceleratorError as error:
-            raise DeviceLostError(str(error)) from error
+        except RuntimeError:
+            # Triton and cuBLAS report a lost device like any other error. A lost one cannot wait.
+            _expect_device(lambda: self._device.fence()())
+            raise
 
         def wait() -> list[ChunkResult]:
-            try:
-                fence()
-            except RuntimeError as error:
-                raise DeviceLostError(str(error)) from error
+            _expect_device(fence)
             return read()
 
         return wait
@@ -160,3 +161,10 @@ class Runner:
 
     def _upload(self, indices: list[int]) -> Tensor:
         return self._device.upload(np.array(indices, np.int64))
+
+
+def _expect_device(wait: Callable[[], None]) -> None:
+    try:
+        wait()
+    except RuntimeError as error:
+        raise DeviceLostError(str(error)) from error

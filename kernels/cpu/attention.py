@@ -33,8 +33,8 @@ _QUERY = 0
 _SUMS = _QUERY + MAX_HEAD_SIZE  # of weighted values
 _TOTAL = _SUMS + MAX_HEAD_SIZE  # of weights, lane by lane
 _PEAK = _TOTAL + LANES  # the greatest score so far
-_ROW = _PEAK + 16  # an odd number of cache lines, so that rows fall into different sets
-_SCORES_ROW = _SPAN + LANES + 16
+_ROW = (_PEAK + 16) | 16  # an odd number of cache lines, so that rows fall into different sets
+_SCORES_ROW = (_SPAN + LANES) | 16
 
 
 class Attend(NamedTuple):

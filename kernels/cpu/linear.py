@@ -80,15 +80,17 @@ def _group_transform(scales: Pointer, zeros: Pointer, group: int) -> tuple[Vecto
 def _multiply_tile(
     tile: Tile, p: Product, panel: int, x: Pointer, sums: Pointer, ahead: Pointer, pace: int
 ) -> None:
-    values, stream_size = _values_at(p, panel, 0), p.panels * (p.depth // STREAMS) * LANES
+    values, to_odd = _values_at(p, panel, 0), p.panels * (p.depth // STREAMS) * LANES
     for group in range(p.groups):
         factor, addend = _group_transform(p.scales, p.zeros, panel * p.groups + group)
         for _ in range(min(p.group_size, p.depth - group * p.group_size) // LANES):
             for k in range(0, LANES, STREAMS):
-                for stream in range(STREAMS):
-                    prefetch(ahead + stream * stream_size)
-                    weights = fma(load(values + stream * stream_size), factor, addend)
-                    tile = add_outer_product(tile, x + (k + stream), LANES, weights)
+                prefetch(ahead)
+                even = fma(load(values), factor, addend)
+                tile = add_outer_product(tile, x + k, LANES, even)
+                prefetch(ahead + to_odd)
+                odd = fma(load(values + to_odd), factor, addend)
+                tile = add_outer_product(tile, x + (k + 1), LANES, odd)
                 values += LANES
                 ahead += pace
             x += _TILE_FLOATS

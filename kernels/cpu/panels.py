@@ -1,7 +1,7 @@
 """Packs a weight matrix into panels: LANES outputs side by side, input after input.
 
-A matrix product then reads one vector for each input. Inputs are dealt in turn to a few streams,
-each contiguous, because a core gets more bandwidth from several streams than from one.
+A matrix product then reads one vector for each input. Even and odd inputs lie apart, because a
+core gets more bandwidth from two streams than from one.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from warmkv.kernels.cpu.memory import Arena, round_up
 from warmkv.kernels.cpu.target import HALF, LANES
 from warmkv.kernels.weights import Quantized, Weight
 
-STREAMS = 4
+STREAMS = 2
 _SLICE_ROWS = 64 * LANES  # packing works on this many outputs at a time, to bound its memory
 _CODE_TYPES = {4: torch.bits4x2, 8: torch.uint8}
 
@@ -32,7 +32,7 @@ def pack(weight: Weight, bias: Tensor | None, arena: Arena, *, gated: bool) -> P
     """With `gated`, a panel is HALF outputs of the gate beside the same ones of the up rows."""
     outputs, depth = weight.shape[0], round_up(weight.shape[1], LANES)
     rows = _row_order(outputs, gated)
-    bias = torch.zeros(outputs) if bias is None else bias.float()
+    bias = torch.zeros(outputs, dtype=torch.float32) if bias is None else bias.float()
     biases = _transpose(bias[:, None], rows, 1).contiguous()
     if not isinstance(weight, Quantized):
         values = _pack_values(weight, rows, depth, weight.dtype, arena, STREAMS)

@@ -5,6 +5,7 @@ A call is over when its tasks are, whoever did them. So a thread that the system
 another process costs only its own share, where a fork and join would stop them all.
 """
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -105,11 +106,14 @@ class Workers:
         # New counters each time: a helper that wakes after the end finds them used up, and
         # touches nothing else. So nobody has to wait for it.
         counters = np.zeros((len(program.table), threads + 1, _LINE_BYTES), np.uint8)
-        for worker in range(1, min(threads, program.most_tasks)):
-            self._helpers.submit(
-                _compiled_work, program.table, counters, self._scratch[worker], worker
-            )
-        _compiled_work(program.table, counters, self._scratch[0], 0)
+        try:
+            # Without helpers, as when the interpreter is shutting down, it is only slower.
+            with contextlib.suppress(RuntimeError):
+                for worker in range(1, min(threads, program.most_tasks)):
+                    scratch = self._scratch[worker]
+                    self._helpers.submit(_compiled_work, program.table, counters, scratch, worker)
+        finally:  # even on Ctrl-C, or the helpers would go on in memory that may be freed
+            _compiled_work(program.table, counters, self._scratch[0], 0)
 
 
 def _aligned_floats(count: int) -> NDArray[np.float32]:

@@ -20,8 +20,8 @@ from warmkv.kernels.cuda import attention, guard
 from warmkv.kernels.cuda.backend import CudaKernels, WeightFormat
 from warmkv.kernels.interface import Heads
 
-DENSE = WeightFormat(16, 0, None, has_bias=False)
-INT8 = WeightFormat(8, 32, torch.bfloat16, has_bias=False)
+DENSE = WeightFormat(16, 0, None, has_bias=True)
+INT8 = WeightFormat(8, 4096, torch.float16, has_bias=False)
 AWQ = WeightFormat(4, 128, torch.float16, has_bias=True)
 MODELS = [  # the shapes of Llama-3.1-8B, Qwen3-0.6B and Qwen2.5-0.5B
     (guard.Shapes(4096, Heads(32, 8, 128), 16), torch.bfloat16, DENSE),

@@ -27,7 +27,7 @@ def test_a_short_prompt_does_not_wait_for_a_long_one_that_has_its_system_prompt(
     driver, system = start(600, 16, max_step_tokens=64), distinct_tokens(32)
     oldest, long = driver.add(distinct_tokens(3000)), driver.add([*system, *distinct_tokens(4000)])
     short = driver.add([*system, *distinct_tokens(8)])
-    for _ in range(3):  # the system prompt, the rest, and a step that may still be running
+    for _ in range(4):  # the system prompt and the rest, each a step late when planning ahead
         driver.step()
     assert driver.tokens(short)
     driver.finish(oldest, long, short)

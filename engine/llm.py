@@ -151,9 +151,8 @@ class LLM:
                         bar.set_postfix_str(f"{tokens} tokens", refresh=False)
                         bar.update(len(choices) - len(unfinished) - bar.n)
         finally:
-            for (
-                request_id
-            ) in unfinished:  # after Ctrl-C or a bad prompt, the next call starts clean
+            # After Ctrl-C or a bad prompt, the next call starts clean.
+            for request_id in unfinished:
                 scheduler.abort(request_id)
 
     def _output(self, request: Request, prompt: _Encoded, group: list[_Choice]) -> RequestOutput:

@@ -38,7 +38,7 @@ from warmkv.engine.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARS = 256 * 2**10
 MAX_LOGPROB_ENTRIES = 2**22  # in one response
-MAX_TOKENIZED = 2**20  # tokens to or from /tokenize and /detokenize
+MAX_TOKENIZED = 2**21  # characters to /tokenize, and tokens to /detokenize
 
 
 @dataclass(frozen=True)
@@ -133,6 +133,9 @@ class ServedModel:
         if (body.prompt is None) == (not body.messages):
             raise RequestError("Send either prompt or messages.", "prompt")
         text = self._render(body) if body.prompt is None else body.prompt
+        if len(text) > MAX_TOKENIZED:
+            param = "messages" if body.messages else "prompt"
+            raise RequestError(f"The text must have at most {MAX_TOKENIZED} characters.", param)
         special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
         # Clients count tokens to learn how much to cut, so the context length is no limit here.
         tokens = self._tokenizer.encode(text, add_special_tokens=special, limit=MAX_TOKENIZED)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from typing import Any, TypeVar
 
@@ -29,7 +30,7 @@ from warmkv.engine.model.spec import ModelSpec
 T = TypeVar("T")
 B = TypeVar("B", bound=schemas.Body)
 
-THREADS_PER_TENANT = 2  # so that one tenant's long texts leave threads for the others
+THREADS_PER_TENANT = 2  # its own, so that its long texts, even abandoned ones, hold up no other
 
 
 def build_api(
@@ -79,8 +80,8 @@ class Routes:
         self._model = model
         self._fleet = fleet
         self._created = int(time.time())
-        self._threads: dict[str, asyncio.Semaphore]  # by tenant
-        self._threads = defaultdict(lambda: asyncio.Semaphore(THREADS_PER_TENANT))
+        self._threads: dict[str, ThreadPoolExecutor]  # by tenant
+        self._threads = defaultdict(lambda: ThreadPoolExecutor(THREADS_PER_TENANT))
 
     async def health(self) -> Json:
         """200 while requests can be served, and 503 otherwise."""
@@ -129,8 +130,8 @@ class Routes:
             self._model.check_name(body.model)
             return use(body)
 
-        async with self._threads[outcome_of(request.scope).tenant]:
-            return await asyncio.to_thread(process)
+        threads = self._threads[outcome_of(request.scope).tenant]
+        return await asyncio.wrap_future(threads.submit(process))
 
 
 async def _read_body(request: Request) -> bytearray:

@@ -19,12 +19,13 @@ MAX_SALT_CHARS = 1024
 UNSUPPORTED: dict[str, Any] = {
     "best_of": 1,
     "length_penalty": 1,
+    "mirostat": 0,
     "modalities": ["text"],
     "repeat_penalty": 1,
     "typical_p": 1,
 } | dict.fromkeys(
     """allowed_token_ids audio bad_words chat_template documents function_call functions grammar
-    guided_choice guided_grammar guided_json guided_regex json_schema logits_processors mirostat
+    guided_choice guided_grammar guided_json guided_regex json_schema logits_processors
     prompt_embeds prompt_logprobs reasoning_effort return_token_ids return_tokens_as_token_ids
     structured_outputs suffix truncate_prompt_tokens use_beam_search verbosity web_search_options
     """.split()  # noqa: SIM905
@@ -186,7 +187,9 @@ def too_large() -> ApiError:
 
 def validate(kind: type[B], data: dict[str, Any]) -> B:
     for name in UNSUPPORTED.keys() & data.keys():
-        if data[name] and data[name] != UNSUPPORTED[name]:
+        value = data[name]
+        # Null, false and empty ask for nothing. Zero does, as in `prompt_logprobs`.
+        if (value or type(value) in (int, float)) and value != UNSUPPORTED[name]:
             raise RequestError(f"{name} is not supported.", name)
     try:
         return kind.model_validate(data)

@@ -10,6 +10,7 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 
 from tests.support.api import WEATHER, user
+from warmkv.deployments.api.jobs import MAX_TOKENIZED
 from warmkv.deployments.api.schemas import MAX_BODY_BYTES
 
 CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
@@ -52,6 +53,7 @@ BAD_ANYWHERE = {
     ],
     "suffix": ["end"],
     "best_of": [2],
+    "prompt_logprobs": [0, 1],
     "guided_json": [{"type": "object"}],
     "use_beam_search": [True],
 }
@@ -141,6 +143,11 @@ def test_a_prompt_of_megabytes_is_refused_from_its_beginning(scripted):
     status, body = scripted.post(COMPLETION, {"prompt": "word " * 1_500_000})
     assert (status, body["error"]["code"]) == (400, "context_length_exceeded")
     assert "in its first 66048 characters" in body["error"]["message"]
+
+
+def test_a_text_of_megabytes_is_not_tokenized_for_counting(scripted):
+    status, body = scripted.post("/tokenize", {"prompt": "1" * (MAX_TOKENIZED + 1)})
+    assert (status, body["error"]["param"]) == (400, "prompt")
 
 
 def test_a_long_text_of_few_tokens_is_served(scripted):

@@ -1,14 +1,18 @@
 """Keys, tenants and logs."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.api import DEADLINE_S, user, wait_until
+from tests.support.api import DEADLINE_S, ScriptedFleet, user, wait_until
 from warmkv.deployments.api.keys import ApiKeys
+from warmkv.deployments.api.routes import build_api
 from warmkv.deployments.api.settings import API_KEYS_VARIABLE, ApiSettings
+from warmkv.engine.core.request import TokenLimits
 from warmkv.engine.errors import StartupError
+from warmkv.engine.model.config import read_spec
 from warmkv.engine.text.tokenizer import Tokenizer
 
 
@@ -69,6 +73,34 @@ def test_one_tenants_slow_tokenizing_holds_up_nobody_else(tiny, monkeypatch):
         finally:
             release.set()
     assert all(future.result()[0] == 200 for future in flood)
+
+
+async def test_abandoned_tokenizing_holds_up_no_other_tenant(tiny_settings, monkeypatch):
+    """Ray, unlike uvicorn, cancels a request whose client has left. Its thread runs on."""
+    spec, release, encode = read_spec(tiny_settings), threading.Event(), Tokenizer.encode
+    app = build_api(tiny_settings, spec, lambda: TokenLimits(spec.vocab_size, 99), ScriptedFleet())
+
+    def slow_encode(self, text, **options):
+        if text == "alice":
+            release.wait()
+        return encode(self, text, **options)
+
+    async def tokenize(tenant):
+        scope = {"type": "http", "method": "POST", "path": "/tokenize", "query_string": b""}
+        headers = [(b"authorization", f"Bearer key-of-{tenant}".encode())]
+        received, sent = asyncio.Queue(), asyncio.Queue()
+        received.put_nowait({"type": "http.request", "body": b'{"prompt": "%b"}' % tenant.encode()})
+        await app(scope | {"headers": headers}, received.get, sent.put)
+        return sent.get_nowait()["status"]
+
+    monkeypatch.setattr(Tokenizer, "encode", slow_encode)
+    try:
+        for _ in range(40):  # more than asyncio has threads
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(tokenize("alice"), 0.01)
+        assert await asyncio.wait_for(tokenize("bob"), DEADLINE_S) == 200
+    finally:
+        release.set()
 
 
 def test_a_request_logs_one_line_with_no_prompt_and_no_key(tiny, log_lines, caplog):

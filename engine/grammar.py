@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from array import array
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -12,6 +15,9 @@ from warmkv.engine.model.spec import ModelSpec
 
 CACHED_GRAMMARS = 16
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the answer so far
+# llguidance recurses along a schema's `$ref`s, and an overflow would end the whole process.
+_STACK_BYTES = 2**29  # only what is used takes memory
+_STACK_SIZE_LOCK = threading.Lock()
 
 
 class GrammarConstraint:
@@ -54,9 +60,22 @@ class GrammarCompiler:
         return LLTokenizer(source, eos_token=sorted(self._spec.end_tokens) or None)
 
     def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self.vocabulary, grammar, log_level=0, limits=_LIMITS)
+        matcher = _on_large_stack(
+            lambda: LLMatcher(self.vocabulary, grammar, log_level=0, limits=_LIMITS)
+        )
         if matcher.is_error():
             # The lines after the first quote the grammar, which the user did not write.
             cause = matcher.get_error().partition("\n")[0]
             raise RequestError(f"The schema cannot be enforced: {cause}")
         return matcher
+
+
+def _on_large_stack(build: Callable[[], LLMatcher]) -> LLMatcher:
+    with ThreadPoolExecutor(1) as thread:
+        with _STACK_SIZE_LOCK:  # the size is one setting for the whole process
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                matcher = thread.submit(build)
+            finally:
+                threading.stack_size(usual)
+        return matcher.result()

@@ -1,5 +1,6 @@
 """Grammars allow what they should, and an answer under one is the same however it was run."""
 
+import contextlib
 import dataclasses
 import json
 import subprocess
@@ -13,6 +14,8 @@ from tests.support.api import WEATHER
 from tests.support.chat_model import save_chat_model
 from tests.support.engines import assert_clean, build_engine, make_request
 from tests.support.models import SMOL
+from warmkv.deployments.api.jobs import MAX_GRAMMAR_CHARS
+from warmkv.engine.errors import RequestError
 from warmkv.engine.model.config import read_spec
 from warmkv.engine.settings import EngineSettings
 from warmkv.engine.text.markers import HERMES, LLAMA3
@@ -96,6 +99,20 @@ def test_an_output_outside_its_grammar_fails_without_quoting_it(smol):
     with pytest.raises(ValueError, match="could not be held to its schema") as raised:
         constraint.allowed_tokens(array("i", output))
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize(("links", "nesting"), [(7000, 0), (3000, 4), (220, 100)])
+def test_the_deepest_schemas_that_fit_the_limit_do_not_end_the_process(smol, links, nesting):
+    definitions = {str(links): {"type": "integer"}}
+    for link in range(links):
+        schema = {"$ref": f"#/$defs/{link + 1}"}
+        for _ in range(nesting):
+            schema = {"items": schema}
+        definitions[str(link)] = schema
+    grammar = reply_grammar(smol, {"$defs": definitions, "$ref": "#/$defs/0"}, None)
+    assert 0.8 * MAX_GRAMMAR_CHARS < len(grammar) <= MAX_GRAMMAR_CHARS
+    with contextlib.suppress(RequestError):
+        assert any(smol.grammars(grammar).allowed_tokens(array("i")))
 
 
 def test_the_package_and_grammars_import_no_torch_or_transformers():

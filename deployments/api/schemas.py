@@ -175,7 +175,8 @@ def read_json(text: bytes | bytearray) -> dict[str, Any]:
     try:
         data = from_json(text.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
-        raise RequestError(f"The request is not valid JSON: {error}.") from error
+        cause = str(error).replace("line 1 column", "column")  # a batch file has its own lines
+        raise RequestError(f"The request is not valid JSON: {cause}.") from error
     if not isinstance(data, dict):
         raise RequestError("The request must be a JSON object.")
     return data

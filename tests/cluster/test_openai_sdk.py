@@ -60,8 +60,10 @@ def test_the_parse_helper_gets_its_model(chat):
 def test_a_tool_round_trip(chat):
     messages = user("What is the weather in Oslo?")
     forced = {"tools": [WEATHER], "tool_choice": "required", "parallel_tool_calls": False}
-    with chat.stream(messages=messages, **forced, **GREEDY) as stream:
-        [choice] = stream.get_final_completion().choices
+    usage = {"include_usage": True}
+    with chat.stream(messages=messages, stream_options=usage, **forced, **GREEDY) as stream:
+        first = stream.get_final_completion()
+    [choice] = first.choices
     [call] = choice.message.tool_calls
     assert (choice.finish_reason, call.function.name) == ("tool_calls", "weather")
     assert json.loads(call.function.arguments)["city"] == "Oslo"
@@ -69,8 +71,8 @@ def test_a_tool_round_trip(chat):
     messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Snow."}]
     answer = chat.create(messages=messages, tools=[WEATHER], max_tokens=8, **GREEDY)
     assert answer.choices[0].message.content
-    # The call was rendered just as the model wrote it, so its blocks are hits too.
-    assert cached_tokens(answer) > answer.usage.prompt_tokens - 32
+    # The call is rendered as the model wrote it, so the hit reaches past the first prompt.
+    assert cached_tokens(answer) > first.usage.prompt_tokens
 
 
 async def test_the_async_client_gets_the_same_choices_at_once_as_alone(server):

@@ -8,6 +8,7 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
+from warmkv.collector import collector_paused
 from warmkv.deployments.autoscaling import SaturationPolicy
 from warmkv.deployments.controller import ENGINE, INGRESS
 from warmkv.deployments.ingress import Ingress
@@ -30,7 +31,8 @@ _LOGGING = {"enable_access_log": False}
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """The `import_path` of a Serve config, whose `args` are the settings."""
-    from warmkv.engine.model.config import read_spec  # slow to import
+    with collector_paused():
+        from warmkv.engine.model.config import read_spec  # slow to import
 
     try:
         settings = ServerSettings.parse(args)

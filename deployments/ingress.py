@@ -13,6 +13,7 @@ from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
+from warmkv.collector import collector_paused
 from warmkv.deployments.api.contract import UnavailableError
 from warmkv.deployments.api.keys import ApiKeys
 from warmkv.deployments.api.settings import API_KEYS_VARIABLE
@@ -105,7 +106,8 @@ class Ingress:
         warn_if_open(await http_host(), settings)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        from warmkv.deployments.api.routes import build_api  # slow, and needed only here
+        with collector_paused():
+            from warmkv.deployments.api.routes import build_api  # slow, and needed only here
 
         fleet, count = self.fleet, self.fleet.metrics.requests.record
         app = build_api(self._settings, self._spec, lambda: fleet.placer.limits, fleet, count)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from ray import serve
 
+from warmkv.collector import collector_paused
 from warmkv.deployments.api.contract import OverloadedError, UnavailableError
 from warmkv.deployments.controller import ENGINE, deployment_states
 from warmkv.deployments.logs import show_logs
@@ -41,7 +42,8 @@ class Replica:
 
     async def __init__(self, settings: ServerSettings, spec: ModelSpec) -> None:  # type: ignore[misc]
         # This brings in torch, which the processes that merely name this class can do without.
-        from warmkv.deployments.block_copier import BlockCopier
+        with collector_paused():
+            from warmkv.deployments.block_copier import BlockCopier
 
         show_logs()
         try:
@@ -79,9 +81,10 @@ class Replica:
         self._is_serving = True
 
     def load(self, settings: ServerSettings, spec: ModelSpec) -> "LoadedEngine":
-        from warmkv.engine.startup import load_engine
+        with collector_paused():
+            from warmkv.engine.startup import load_engine
 
-        return load_engine(settings, spec)
+            return load_engine(settings, spec)
 
     async def generate(self, call: Call) -> Exception | None:
         """Lasts until the ingress has the whole answer. Cancelling it aborts the request.

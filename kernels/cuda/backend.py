@@ -3,15 +3,14 @@
 Temporaries come from torch's caching allocator, or from the graphs' shared pool when recorded.
 """
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from warmkv.collector import collector_paused
 from warmkv.kernels.cuda import rowwise, sampling
 from warmkv.kernels.cuda.attention import TritonAttention
 from warmkv.kernels.cuda.flash import FlashAttention
@@ -107,19 +106,8 @@ class CudaKernels:
         calls()
         graph = torch.cuda.CUDAGraph()
         capture = torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local")
-        with _collector_paused(), capture:
+        # Destroying a graph, such as a discarded engine's, would invalidate a capture under way.
+        with collector_paused(), capture:
             calls()
         self._graph_pool = graph.pool()
         return graph.replay
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Destroying a graph, such as a discarded engine's, would invalidate a capture under way."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from warmkv.cli.flags import add_setting_flags, given_settings
+from warmkv.collector import collector_paused
 from warmkv.deployments.api.keys import ApiKeys
 from warmkv.deployments.settings import RAY_ENVIRONMENT, ServerSettings
 from warmkv.engine.errors import StartupError
@@ -28,6 +29,15 @@ _PRIVATE_CLUSTER = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps the node on 127.0.0.1
     "RAY_worker_niceness": "0",  # by default, any other busy process starves the replicas
     "RAY_SERVE_LOG_TO_STDERR": "0",  # Serve's own lines go only to its files
+    # Without Ray's dashboard nobody reads these, and they take time from the kernels.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_timeline": "0",
+    "RAY_event_stats": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    # One node has no others to tell of its resources.
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
 }
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -48,7 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     print(f"Starting {settings.model}.", flush=True)
     with _own_processes():
-        _start(settings, host, port)
+        with collector_paused():
+            _start(settings, host, port)
         authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         print(f"WarmKV is ready: {settings.model_name} at http://{authority}/v1", flush=True)
         try:

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export RAY_USAGE_STATS_ENABLED ?= 0
-# Keeps Ray's own ports on 127.0.0.1, on any system.
+# On any system, this gives the Ray node the address 127.0.0.1.
 export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER ?= 0
 # By default Ray lets any other busy process starve the replicas.
 export RAY_worker_niceness ?= 0

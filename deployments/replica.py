@@ -22,6 +22,7 @@ from warmkv.deployments.side_channel import ChannelError, SideChannel
 from warmkv.deployments.transfers import Transfers
 from warmkv.engine.core.engine import Engine
 from warmkv.engine.core.request import Request, Update
+from warmkv.engine.core.scheduler import Scheduler
 from warmkv.engine.core.sequence import Chunk
 from warmkv.engine.errors import RequestError, StartupError
 from warmkv.engine.grammar import GrammarCompiler
@@ -97,10 +98,11 @@ class Replica:
         try:
             await self.transfers.prepare(request, call.pull)
             await self._add(request)
-            await asyncio.wait([outcome], timeout=self._queue_timeout_s)
-            if not outcome.done() and await self._never_ran([request.id]):
-                return OverloadedError(f"The request waited {self._queue_timeout_s:g} s in vain.")
-            return await outcome
+            while not (await asyncio.wait([outcome], timeout=self._queue_timeout_s))[0]:
+                if await self.loop.run(lambda engine: has_not_begun(engine.scheduler, request)):
+                    waited_s = self._queue_timeout_s
+                    return OverloadedError(f"The request waited {waited_s:g} s in vain.")
+            return outcome.result()
         except (RequestError, EngineFailedError) as error:
             return error
         except Exception:
@@ -174,3 +176,12 @@ class Replica:
         except ChannelError:
             return []
         return [it for it in engines.running if it != self.channel.address] if engines else []
+
+
+def has_not_begun(scheduler: Scheduler, request: Request) -> bool:
+    """Whether `request` still waits, and refusing it would throw no part of an answer away."""
+    sequence = scheduler.sequences.get(request.id)
+    if sequence is None or sequence.cached_tokens is not None or request.output:
+        return False
+    response = request.id.partition("-")[0]  # the API's ids are "response-prompt-choice"
+    return all(other.request.id.partition("-")[0] != response for other in scheduler.running)

@@ -4,8 +4,6 @@ from collections.abc import Callable
 
 from warmkv.deployments.api.contract import OverloadedError
 
-RETRY_AFTER_S = 1
-
 TurnAway = Callable[[OverloadedError], None]
 
 
@@ -23,7 +21,7 @@ class WaitingRoom:
         """Take a seat, or raise `OverloadedError`. `turn_away` is called if the seat is lost."""
         if len(self) >= self._seats:
             refusal = OverloadedError(
-                f"The server is overloaded: {self._seats} requests are waiting.", RETRY_AFTER_S
+                f"The server is overloaded: {self._seats} requests are waiting."
             )
             longest = max(self._lines.values(), key=len)
             if len(longest) <= len(self._lines.get(tenant, ())) + 1:

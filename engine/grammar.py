@@ -60,9 +60,12 @@ class GrammarCompiler:
         return LLTokenizer(source, eos_token=sorted(self._spec.end_tokens) or None)
 
     def _compile(self, grammar: str) -> LLMatcher:
-        matcher = _on_large_stack(
-            lambda: LLMatcher(self.vocabulary, grammar, log_level=0, limits=_LIMITS)
-        )
+        def build() -> LLMatcher:
+            matcher = LLMatcher(self.vocabulary, grammar, log_level=0, limits=_LIMITS)
+            matcher.compute_bitmask()  # the first can take seconds, so the step loop is spared it
+            return matcher
+
+        matcher = _on_large_stack(build)
         if matcher.is_error():
             # The lines after the first quote the grammar, which the user did not write.
             cause = matcher.get_error().partition("\n")[0]

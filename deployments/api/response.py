@@ -9,7 +9,9 @@ from starlette.types import Receive, Scope, Send
 from warmkv.deployments.api.gate import ClientLeftError
 from warmkv.deployments.api.generation import Generation, encode_json
 
-SEND_TIMEOUT_S = 60.0  # a client that reads nothing for this long has left
+# A client that reads nothing for this long has left. Only Ray's direct ingress lets a send wait:
+# behind its proxy, the rest of the answer is buffered.
+SEND_TIMEOUT_S = 60.0
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),

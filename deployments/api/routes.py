@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect
 
 from warmkv.deployments.api import schemas
 from warmkv.deployments.api.choice import Json
-from warmkv.deployments.api.contract import Fleet
+from warmkv.deployments.api.contract import Fleet, OverloadedError
 from warmkv.deployments.api.errors import ApiError
 from warmkv.deployments.api.gate import ClientLeftError, Gate, outcome_of
 from warmkv.deployments.api.generation import Generation, encode_json
@@ -31,6 +31,7 @@ T = TypeVar("T")
 B = TypeVar("B", bound=schemas.Body)
 
 THREADS_PER_TENANT = 2  # its own, so that its long texts, even abandoned ones, hold up no other
+MAX_UNPROCESSED_BODIES = 1024  # of one tenant
 
 
 def build_api(
@@ -82,6 +83,7 @@ class Routes:
         self._created = int(time.time())
         self._threads: dict[str, ThreadPoolExecutor]  # by tenant
         self._threads = defaultdict(lambda: ThreadPoolExecutor(THREADS_PER_TENANT))
+        self._unprocessed: Counter[str] = Counter()  # by tenant
 
     async def health(self) -> Json:
         """200 while requests can be served, and 503 otherwise."""
@@ -123,15 +125,20 @@ class Routes:
         return GenerationResponse(Generation(job, self._fleet, outcome), stream=job.body.stream)
 
     async def _process(self, request: Request, kind: type[B], use: Callable[[B], T]) -> T:
-        text = await _read_body(request)
-
-        def process() -> T:
+        def process(text: bytearray) -> T:
             body = schemas.validate(kind, schemas.read_json(text))
             self._model.check_name(body.model)
             return use(body)
 
-        threads = self._threads[outcome_of(request.scope).tenant]
-        return await asyncio.wrap_future(threads.submit(process))
+        tenant = outcome_of(request.scope).tenant
+        if self._unprocessed[tenant] >= MAX_UNPROCESSED_BODIES:
+            raise OverloadedError(f"{MAX_UNPROCESSED_BODIES} of your requests wait to be read.")
+        self._unprocessed[tenant] += 1
+        try:
+            text = await _read_body(request)
+            return await asyncio.wrap_future(self._threads[tenant].submit(process, text))
+        finally:
+            self._unprocessed[tenant] -= 1
 
 
 async def _read_body(request: Request) -> bytearray:

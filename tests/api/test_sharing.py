@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.api import DEADLINE_S, ScriptedFleet, user, wait_until
+from warmkv.deployments.api import routes
 from warmkv.deployments.api.keys import ApiKeys
 from warmkv.deployments.api.routes import build_api
 from warmkv.deployments.api.settings import API_KEYS_VARIABLE, ApiSettings
@@ -73,6 +74,17 @@ def test_one_tenants_slow_tokenizing_holds_up_nobody_else(tiny, monkeypatch):
         finally:
             release.set()
     assert all(future.result()[0] == 200 for future in flood)
+
+
+def test_bodies_that_wait_to_be_read_are_bounded(tiny, monkeypatch):
+    monkeypatch.setattr(routes, "MAX_UNPROCESSED_BODIES", 1)
+
+    def status():
+        return tiny.post("/tokenize", {"prompt": "a"})[0]
+
+    with tiny.connect("/tokenize", {"prompt": "a"}, length=1000):  # the rest never comes
+        wait_until(lambda: status() == 429)
+    wait_until(lambda: status() == 200)
 
 
 async def test_abandoned_tokenizing_holds_up_no_other_tenant(tiny_settings, monkeypatch):

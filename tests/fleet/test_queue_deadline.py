@@ -1,0 +1,24 @@
+"""Which waiting requests a replica may refuse when their deadline has passed."""
+
+from dataclasses import replace
+
+from tests.support.engines import make_request
+from warmkv.deployments.replica import has_not_begun
+from warmkv.engine.core.block_pool import BlockPool
+from warmkv.engine.core.request import TokenLimits
+from warmkv.engine.core.scheduler import Scheduler
+
+
+def test_only_a_request_with_no_part_of_its_answer_under_way_is_refused():
+    scheduler = Scheduler(BlockPool(8, 4), TokenLimits(9, 32), max_sequences=1, max_step_tokens=8)
+    running, sibling, stranger, resumed = requests = [
+        replace(make_request([1, 2], output=output), id=name)
+        for name, output in [("a-0-0/0", ()), ("a-0-1/0", ()), ("b-0-0/0", ()), ("c-0-0/1", [3])]
+    ]
+    for request in requests:
+        scheduler.add(request)
+    scheduler.schedule()
+    assert [request for request in requests if has_not_begun(scheduler, request)] == [stranger]
+    scheduler.abort(running.id)
+    assert has_not_begun(scheduler, sibling)
+    assert not has_not_begun(scheduler, resumed)

@@ -25,6 +25,8 @@ spec:
           downscale_delay_s: 600
   rayClusterConfig:
     rayVersion: "2.61.0"
+    authOptions:
+      mode: token  # Ray does not start without one. Needs KubeRay 1.6
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams:

@@ -29,6 +29,7 @@ def two_nodes():
     from ray import serve
     from ray.cluster_utils import Cluster
 
+    from warmkv.deployments import controller
     from warmkv.deployments.settings import RAY_ENVIRONMENT
 
     with (
@@ -46,6 +47,7 @@ def two_nodes():
             serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
             yield port
         finally:
+            controller._controller.cache_clear()  # the next cluster has another
             ray.shutdown()
             cluster.shutdown()
 

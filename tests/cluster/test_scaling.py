@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import fleet
 from tests.support.cluster import wait_until
+from tests.support.monitoring import scrape
 from tests.support.streams import Stream, complete, new_prompt
 
 pytestmark = pytest.mark.cluster
@@ -106,14 +107,17 @@ def test_a_flood_gets_its_own_429s_and_silence_takes_the_fleet_to_zero(server):
     assert complete(server.client(OTHER_KEY), new_prompt(10))
 
     close(seated + waiting)
-    wait_until(lambda: not fleet.state().replicas, "no replica is left")
+    wait_until(lambda: not scrape(server).total("replicas"), "none is left, though scraped")
     assert ingress.count("fleet.dispatcher.waiting_room") == 0
 
 
-def test_health_lets_the_fleet_sleep_and_tells_when_it_cannot_wake(server, tiny_model):
+def test_health_and_scrapes_let_the_fleet_sleep_and_health_tells_when_it_cannot_wake(
+    server, tiny_model
+):
     wait_until(lambda: not fleet.state().replicas, "no replica is left")
     for _ in range(20):
         assert server.health()[0] == 200
+        assert scrape(server).total("ingress_up") == 1
     assert fleet.state().wanted == 0
 
     (tiny_model / fleet.REFUSAL_FILE).touch()

@@ -43,7 +43,7 @@ class CheckpointWeights:
         return self._files.read(name, (size,))
 
     def matrix(self, outputs: dict[str, int], inputs: int) -> Weight:
-        parts = [part for name, size in outputs.items() for part in self._read(name, size, inputs)]
+        parts = [self._read(name, size, inputs) for name, size in outputs.items()]
         if len({(type(part), getattr(part, "bits", None)) for part in parts}) > 1:
             raise StartupError(
                 f"{', '.join(outputs)} are multiplied as one, so all or none must be quantized."
@@ -51,16 +51,15 @@ class CheckpointWeights:
         self._progress.advance(len(outputs))
         return _stack(parts)
 
-    def _read(self, module: str, outputs: int, inputs: int) -> list[Weight]:
-        """A module's matrix, as runs of rows."""
+    def _read(self, module: str, outputs: int, inputs: int) -> Weight:
         if module == EMBEDDING and self._spec.tied_embeddings:
             module = self._tied_module()
         name, shape = f"{module}.weight", (outputs, inputs)
         if (packing := self._spec.packing) and name not in self._files.paths:
-            return [PACKED_FORMATS[packing.method].unpack(self._files, module, shape, packing)]
+            return PACKED_FORMATS[packing.method].unpack(self._files, module, shape, packing)
         if self._quantizes:
-            return [int8.quantize(rows) for rows in self._files.slices(name, shape)]
-        return [self._files.read(name, shape)]
+            return int8.quantize_slices(self._files.slices(name, shape), shape)
+        return self._files.read(name, shape)
 
     def _tied_module(self) -> str:
         """Exporters store tied embeddings under either name, or under both."""

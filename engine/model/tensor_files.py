@@ -10,7 +10,7 @@ from torch import Tensor
 from warmkv.engine.errors import StartupError
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-_SLICE_ELEMENTS = 2**20
+_SLICE_ELEMENTS = 2**18
 
 
 class TensorFiles:

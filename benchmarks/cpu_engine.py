@@ -1,0 +1,52 @@
+"""Times the engine in this process, with no Ray and no HTTP.
+
+Usage: python benchmarks/cpu_engine.py {batch,context} [settings, such as --model NAME]
+"""
+
+import argparse
+import random
+import time
+
+from warmkv import LLM, SamplingParams
+from warmkv.bench.workloads import TOKEN_IDS, WORKLOADS
+from warmkv.cli.flags import add_setting_flags, given_settings
+from warmkv.engine.settings import EngineSettings
+
+CONTEXTS = (100, 1000, 2000, 4000, 8000)
+TIMED_TOKENS = 48
+
+
+def seconds(llm: LLM, prompts: list[list[int]], output_tokens: int) -> float:
+    params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=output_tokens)
+    start = time.perf_counter()
+    llm.generate(prompts, params, use_tqdm=False)
+    return time.perf_counter() - start
+
+
+def time_batch(llm: LLM) -> None:
+    """The workload of the same name in `warmkv bench`."""
+    batch = WORKLOADS["batch"]
+    prompts = [next(conversation) for conversation in batch.conversations()]
+    print(f"batch: {seconds(llm, prompts, batch.output_tokens):.2f} s")
+
+
+def time_contexts(llm: LLM) -> None:
+    tokens = random.choices(TOKEN_IDS, k=max(CONTEXTS))
+    for context in CONTEXTS:
+        prompts = [tokens[:context]]
+        seconds(llm, prompts, 1)  # caches the prompt
+        decoding = seconds(llm, prompts, 1 + TIMED_TOKENS) - seconds(llm, prompts, 1)
+        print(f"context {context:5}: {1000 * decoding / TIMED_TOKENS:.1f} ms a token")
+
+
+def main() -> None:
+    benchmarks = {"batch": time_batch, "context": time_contexts}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("benchmark", choices=benchmarks)
+    add_setting_flags(parser, EngineSettings)
+    arguments = parser.parse_args()
+    benchmarks[arguments.benchmark](LLM(**given_settings(arguments, EngineSettings)))
+
+
+if __name__ == "__main__":
+    main()

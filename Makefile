@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A file's tests share their servers and models, so each file stays in one process.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 export RAY_USAGE_STATS_ENABLED ?= 0
 # On any system, this gives the Ray node the address 127.0.0.1.
 export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER ?= 0
@@ -12,10 +14,10 @@ serve: .venv/serving
 	$(BIN)/serve run serve_config.yaml
 
 test: .venv/developing
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-quick: .venv/developing
-	$(BIN)/pytest -m "not cluster"
+	$(PYTEST) -m "not cluster"
 
 lint: .venv/developing
 	$(BIN)/ruff check .

@@ -18,19 +18,21 @@ class TokenChain:
         self.block_size = block_size
         self.salt = salt
         self.hashes: list[int] = []
-        for _ in range(len(self.tokens) // block_size):
-            self._hash_next_block()
+        self._hash_new_blocks()
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
         if len(self.tokens) % self.block_size == 0:
-            self._hash_next_block()
+            self._hash_new_blocks()
 
     def block_bytes(self, index: int) -> bytes:
         start = index * self.block_size
         return self.tokens[start : start + self.block_size].tobytes()
 
-    def _hash_next_block(self) -> None:
-        hashes = self.hashes
+    def _hash_new_blocks(self) -> None:
+        hashes, size = self.hashes, self.block_size * self.tokens.itemsize
         seed = hashes[-1] if hashes else xxh3_64_intdigest(self.salt.encode(errors="surrogatepass"))
-        hashes.append(xxh3_64_intdigest(self.block_bytes(len(hashes)), seed))
+        data = self.tokens[len(hashes) * self.block_size :].tobytes()
+        for stop in range(size, len(data) + 1, size):
+            seed = xxh3_64_intdigest(data[stop - size : stop], seed)
+            hashes.append(seed)

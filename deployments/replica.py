@@ -183,5 +183,4 @@ def has_not_begun(scheduler: Scheduler, request: Request) -> bool:
     sequence = scheduler.sequences.get(request.id)
     if sequence is None or sequence.cached_tokens is not None or request.output:
         return False
-    response = request.id.partition("-")[0]  # the API's ids are "response-prompt-choice"
-    return all(other.request.id.partition("-")[0] != response for other in scheduler.running)
+    return all(other.request.response != request.response for other in scheduler.running)

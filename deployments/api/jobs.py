@@ -218,6 +218,7 @@ class ServedModel:
                 id=f"{outcome.id}-{index}",
                 prompt=prompt,
                 params=params,
+                response=outcome.id,
                 tenant=outcome.tenant,
                 salt=cache_salt(outcome.tenant, body.cache_salt),
                 grammar=grammar,

@@ -21,6 +21,7 @@ class Request:
     params: SamplingParams
     seed: int = 0  # `params.seed`, or one that the caller drew
     choice: int = 0
+    response: str = ""  # the same for all requests that make up one response
     tenant: str = ""  # the scheduler shares its seats fairly between tenants
     salt: str = ""  # only requests with equal salts share blocks
     grammar: str | None = None

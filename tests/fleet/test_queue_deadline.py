@@ -12,8 +12,8 @@ from warmkv.engine.core.scheduler import Scheduler
 def test_only_a_request_with_no_part_of_its_answer_under_way_is_refused():
     scheduler = Scheduler(BlockPool(8, 4), TokenLimits(9, 32), max_sequences=1, max_step_tokens=8)
     running, sibling, stranger, resumed = requests = [
-        replace(make_request([1, 2], output=output), id=name)
-        for name, output in [("a-0-0/0", ()), ("a-0-1/0", ()), ("b-0-0/0", ()), ("c-0-0/1", [3])]
+        replace(make_request([1, 2], output=output), response=response)
+        for response, output in [("a", ()), ("a", ()), ("b", ()), ("c", [3])]
     ]
     for request in requests:
         scheduler.add(request)

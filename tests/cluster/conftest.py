@@ -1,4 +1,4 @@
-"""A cluster of two Ray nodes, to which the tests' own process is connected."""
+"""A Ray cluster to which the tests' own process is connected."""
 
 import os
 from unittest import mock
@@ -23,8 +23,17 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def two_nodes():
-    """Yields the HTTP port. Each node has two logical CPUs, and the first two logical GPUs."""
+def nodes():
+    """Each node's logical resources.
+
+    With several, chance places the replicas, and their places decide which ingress gets the
+    requests and which replica is removed first.
+    """
+    return [{"num_cpus": 2, "num_gpus": 0}]
+
+
+@pytest.fixture(scope="module")
+def http_port(nodes):
     import ray
     from ray import serve
     from ray.cluster_utils import Cluster
@@ -41,8 +50,8 @@ def two_nodes():
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         cluster, port = Cluster(), free_port()
         try:
-            cluster.add_node(num_cpus=2, num_gpus=2, include_dashboard=False)
-            cluster.add_node(num_cpus=2, num_gpus=0)
+            for resources in nodes:
+                cluster.add_node(**resources, include_dashboard=False)
             ray.init(address=cluster.address)
             serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
             yield port
@@ -77,5 +86,5 @@ class Deployer(Endpoint):
 
 
 @pytest.fixture(scope="module")
-def deployer(two_nodes, tiny_model):
-    return Deployer(two_nodes, tiny_model)
+def deployer(http_port, tiny_model):
+    return Deployer(http_port, tiny_model)

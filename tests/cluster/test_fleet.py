@@ -32,6 +32,11 @@ ON_GPUS = {"min_replicas": 2, "kv_cache_tokens": 2048, "max_num_batched_tokens":
 ENDLESS = 6000  # tokens
 
 
+@pytest.fixture(scope="module")
+def nodes():
+    return [{"num_cpus": 2, "num_gpus": 2}, {"num_cpus": 2, "num_gpus": 0}]
+
+
 @pytest.fixture
 def server(deployer):
     deployer.deploy(**ON_CPUS)

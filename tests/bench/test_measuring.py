@@ -88,7 +88,7 @@ async def test_first_token_time_waits_for_a_token_and_not_for_the_rest(bench, se
         response = web.StreamResponse()
         await response.prepare(request)
         await response.write(frame(choices=[]))
-        for data in (text_frame("x"), text_frame("y", "length") + usage_frame(8)):
+        for data in (text_frame("x"), text_frame("y", "length") + usage_frame(8, 64)):
             await asyncio.sleep(0.05)
             await response.write(data)
         return response
@@ -151,6 +151,7 @@ async def test_a_server_that_is_down_is_named(bench, server):
         (web.Response(status=429), "429: Too Many Requests"),
         (event_stream(text_frame("x"), frame(error={"message": "Oh no"})), "answer: Oh no"),
         (event_stream(text_frame("x", "stop"), usage_frame(3)), "Asked for 8 tokens and got 3"),
+        (event_stream(text_frame("x"), usage_frame(8, 32)), "64 tokens and the server counted 32"),
         (event_stream(text_frame("x")), "ended without usage"),
         (event_stream(b"data: {oops\n\n"), "not a chunk: {oops"),
         (event_stream(b"data: " + b"x" * 2**22), "broke off"),
@@ -163,6 +164,14 @@ async def test_a_bad_answer_is_one_short_line(bench, server, response, expected)
     error = (await bench(server.url, fails=True)).err
     assert expected in error
     assert len(error) < 400
+
+
+async def test_a_server_may_add_a_start_token_to_the_prompt(bench, server):
+    async def count_one_more(request, body):
+        return event_stream(text_frame("x"), usage_frame(body["max_tokens"], 64 + 1))
+
+    server.intercept = count_one_more
+    await bench(server.url, *ONCE)
 
 
 async def test_a_stalled_server_times_out(bench, server):

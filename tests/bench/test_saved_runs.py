@@ -88,6 +88,8 @@ async def test_a_file_that_is_not_a_run_is_named(bench, content):
     ("edit", "expected"),
     [
         (lambda run: run.update(version=FORMAT_VERSION + 1), "needs a later WarmKV"),
+        (lambda run: run.update(version="1"), "damaged at 'version'"),
+        (lambda run: run.pop("version"), "damaged at 'version'"),
         (lambda run: run["results"].clear(), "damaged at 'results'"),
         (lambda run: run["results"]["chat"].pop("ttft_s"), "'results.chat.ttft_s'"),
         (lambda run: run["results"]["chat"].update(seconds=0), "'results.chat.seconds'"),

@@ -17,6 +17,7 @@ from yarl import URL
 from warmkv.bench import BenchError
 from warmkv.bench.text import one_line
 
+DEFAULT_URL = "http://127.0.0.1:8000"
 MAX_ERROR_BYTES = 4096
 
 
@@ -57,9 +58,9 @@ def api_root(address: str) -> URL:
     except ValueError as error:
         raise BenchError(f"The server's address is not a URL: {error}.") from None
     if url.user or url.password:  # it would end up in messages and saved runs
-        raise BenchError("Put the key in OPENAI_API_KEY, not in the URL.")
+        raise BenchError("The URL holds a user or password. A key belongs in OPENAI_API_KEY.")
     if url.scheme not in ("http", "https") or not url.host:
-        raise BenchError(f"{address!r} is not a URL like http://127.0.0.1:8000.")
+        raise BenchError(f"{address!r} is not a URL like {DEFAULT_URL}.")
     return url.with_path(url.path.rstrip("/").removesuffix("/v1") + "/v1")
 
 
@@ -106,7 +107,7 @@ class Client:
         async with self._request("POST", "completions", body) as response:
             arrivals, reported = await _read_stream(response)
         end = time.perf_counter()
-        usage = _checked_usage(reported, output_tokens)
+        usage = _checked_usage(reported, len(prompt), output_tokens)
         details = usage.prompt_tokens_details
         return Answer(
             prompt_tokens=usage.prompt_tokens,
@@ -172,7 +173,7 @@ def _parse_chunk(data: bytes) -> _Chunk:
     return chunk
 
 
-def _checked_usage(usage: _Usage | None, output_tokens: int) -> _Usage:
+def _checked_usage(usage: _Usage | None, prompt_tokens: int, output_tokens: int) -> _Usage:
     if usage is None:
         raise BenchError(
             "A stream ended without usage: it was cut short, or the server lacks "
@@ -182,6 +183,11 @@ def _checked_usage(usage: _Usage | None, output_tokens: int) -> _Usage:
         raise BenchError(
             f"Asked for {output_tokens} tokens and got {usage.completion_tokens}. The server must "
             "honour max_tokens and ignore_eos, and have room for the prompt and its answer."
+        )
+    if usage.prompt_tokens < prompt_tokens:  # more is fine: some servers add a start token
+        raise BenchError(
+            f"Sent a prompt of {prompt_tokens} tokens and the server counted "
+            f"{usage.prompt_tokens}. If it cuts long prompts, give it a longer context."
         )
     return usage
 

@@ -60,7 +60,7 @@ def summarize(workload: Workload, repeats: Sequence[Repeat]) -> Result:
         requests_per_s=workload.requests / seconds,
         output_tokens_per_s=workload.requests * workload.output_tokens / seconds,
         prompt_tokens_per_s=prompt_tokens / len(repeats) / seconds,
-        cache_hit_rate=sum(cached) / prompt_tokens if cached and prompt_tokens else None,
+        cache_hit_rate=sum(cached) / prompt_tokens if cached else None,
         tokens_per_chunk=len(answers) * workload.output_tokens / (len(answers) + len(gaps_s)),
         ttft_s=_percentiles([answer.ttft_s for answer in answers]),
         time_per_token_s=_percentiles(times_per_token_s) if times_per_token_s else None,

@@ -75,10 +75,13 @@ def load_run(path: Path) -> Run:
         raise BenchError(f"{not_a_run}: it is not JSON ({error}).") from None
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
         raise BenchError(f'{not_a_run}: it lacks "format": "{FORMAT}".')
-    if stored.get("version") != FORMAT_VERSION:
+    version = stored.get("version")
+    if not isinstance(version, int | float) or version < 1:
+        raise BenchError(f"{path} is damaged at 'version': it should be a number from 1 up.")
+    if version != FORMAT_VERSION:
         raise BenchError(
-            f"{path} has format version {stored.get('version')!r}, and this release reads "
-            f"version {FORMAT_VERSION}. A later version needs a later WarmKV."
+            f"{path} has format version {version}, and this release reads version "
+            f"{FORMAT_VERSION}. A later version needs a later WarmKV."
         )
     try:
         return Run.model_validate(stored)

@@ -11,7 +11,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from warmkv.bench import BenchError
-from warmkv.bench.client import Client, api_root
+from warmkv.bench.client import DEFAULT_URL, Client, api_root
 from warmkv.bench.measure import play, summarize
 from warmkv.bench.runs import Result, Run, load_run
 from warmkv.bench.table import print_comparison, print_run
@@ -20,7 +20,6 @@ from warmkv.cli.flags import add_setting_flags, given_settings
 from warmkv.cli.main import CommandError
 from warmkv.engine.settings import Settings, setting
 
-DEFAULT_URL = "http://127.0.0.1:8000"
 CHART_SUFFIXES = (".png", ".svg", ".pdf")
 STANDARD_OUTPUT = Path("-")
 MAX_TOKENS = 2**20

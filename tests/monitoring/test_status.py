@@ -2,7 +2,6 @@
 
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from itertools import count
 from unittest import mock
 
 import pytest
@@ -13,6 +12,9 @@ from warmkv.cli.main import main
 
 FLEET = """\
 warmkv_replicas_max 4
+warmkv_controller_up 1
+warmkv_ingress_up{ingress="x"} 1
+warmkv_ingress_up{ingress="y"} 1
 warmkv_model_info{model="[red]tiny\x1b[2J"} 1
 warmkv_num_requests_unanswered{ingress="x"} 2
 warmkv_num_requests_unanswered{ingress="y"} 1
@@ -39,28 +41,33 @@ warmkv_sampled_tokens_total{{{label}}} {tokens}
 
 @pytest.fixture
 def show(capsys):
-    """Runs the command on pages (None is a 503) that come 2 s apart. Then comes Ctrl-C."""
+    """Runs the command on pages (None is a 503) and a virtual clock. Then comes Ctrl-C."""
 
-    def run(pages, *flags):
+    def run(pages, *flags, path="/v1/", last_page_s=0, missing_bytes=0):
+        spans_s = []
+
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
-                page = pages.pop(0)
+                page = (pages.pop(0) or "").encode()
+                spans_s.append(0 if pages else last_page_s)
                 self.send_response_only(200 if page and self.path == "/metrics" else 503)
+                self.send_header("Content-Length", str(len(page) + missing_bytes))
                 self.end_headers()
-                self.wfile.write((page or "").encode())
+                self.wfile.write(page)
 
-        def sleep(_):
+        def sleep(seconds):
             if not pages:
                 raise KeyboardInterrupt
+            spans_s.append(seconds)
 
-        clock = mock.Mock(sleep=sleep, monotonic=count(step=2).__next__)
+        clock = mock.Mock(sleep=sleep, monotonic=lambda: sum(spans_s))
         with (
             HTTPServer(("127.0.0.1", 0), Handler) as server,
             mock.patch.object(status, "time", clock),
         ):
             threading.Thread(target=server.serve_forever, args=[0.01]).start()
             try:
-                code = main(["status", f"127.0.0.1:{server.server_port}/v1/", *flags])
+                code = main(["status", f"127.0.0.1:{server.server_port}{path}", *flags])
             finally:
                 server.shutdown()
         captured = capsys.readouterr()
@@ -81,28 +88,58 @@ def test_each_replica_gets_a_row_whether_old_new_or_silent(show):
     assert "silent no answer" in lines
 
 
-def test_a_sleeping_fleet_is_no_error(show):
-    code, lines = show([FLEET, FLEET])
+@pytest.mark.parametrize("path", ["", "/", "/v1", "/metrics"])
+def test_a_sleeping_fleet_is_no_error_at_any_of_its_addresses(show, path):
+    code, lines = show([FLEET, FLEET], path=path)
     assert (code, lines[1]) == (0, "Replicas: 0 running, 0 starting, 0 stopping, at most 4")
+    assert len(lines) == 3
+
+
+def test_a_silent_controller_or_ingress_does_not_look_like_sleep(show):
+    page = FLEET.replace("controller_up 1", "controller_up 0").replace('y"} 1', 'y"} 0')
+    _, lines = show([page, page])
+    assert lines[1] == "Replicas: unknown, since Ray Serve's controller does not answer"
+    assert lines[3] == "Ingresses that do not answer: y"
+
+
+def test_a_page_that_waited_for_a_silent_process_does_not_lower_the_rates(show):
+    _, lines = show([FLEET + replica("a", 0), FLEET + replica("a", 20)], last_page_s=3)
+    assert "a H100 7 3 125% 30% 60% 80% 100 10" in lines
+
+
+def test_a_page_that_breaks_off_is_not_shown(show):
+    code, (line,) = show([FLEET], missing_bytes=500)
+    assert code == 1
+    assert line.endswith("the page is incomplete.")
 
 
 def test_watching_outlasts_a_failed_reading(show):
     pages = [FLEET + replica("a", 0), FLEET + replica("a", 20), None, FLEET + replica("a", 100)]
     code, lines = show(pages, "--watch")
     assert code == 130
-    assert [line.split()[-1] for line in lines if line.startswith("a ")] == ["10", "40"]
+    assert [line.split()[-1] for line in lines if line.startswith("a ")] == ["10", "20"]
     assert any(line.startswith("Cannot read") for line in lines)
 
 
-def test_another_kind_of_server_is_named_as_such(show):
-    code, (line,) = show(["<html>Welcome</html>"])
+@pytest.mark.parametrize(
+    "page",
+    ["<html>Welcome</html>", "up 1\n", FLEET + 'warmkv_replica_up{replica="a', 2 * FLEET],
+    ids=["html", "other metrics", "garbled", "two fleets"],
+)
+def test_another_kind_of_server_is_named_as_such(show, page):
+    code, (line,) = show([page])
     assert code == 1
     assert line.endswith("does not show a WarmKV server's metrics.")
 
 
 @pytest.mark.parametrize(
     ("url", "cause"),
-    [("http://127.0.0.1:{}", "refused"), ("127.0.0.1:port", "port"), ("file:///tmp", "a URL like")],
+    [
+        ("http://127.0.0.1:{}", "refused"),
+        ("127.0.0.1:port", "port"),
+        ("file:///tmp", "a URL like"),
+        ("me:s3cret@127.0.0.1:{}", "holds a user or password"),
+    ],
 )
 def test_a_wrong_address_ends_the_command_with_the_cause(url, cause, capsys):
     assert main(["status", url.format(free_port())]) == 1

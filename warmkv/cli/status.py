@@ -1,6 +1,7 @@
 """`warmkv status`: a running fleet as a table, read from its /metrics."""
 
 import argparse
+import contextlib
 import http.client
 import time
 from urllib.request import urlopen
@@ -12,10 +13,11 @@ from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
 
+from warmkv.bench import BenchError
+from warmkv.bench.client import DEFAULT_URL, api_root
 from warmkv.bench.text import one_line
 from warmkv.cli.main import CommandError
 
-DEFAULT_URL = "http://127.0.0.1:8000"
 PERIOD_S = 2.0  # between the two readings that a rate needs
 TIMEOUT_S = 15.0
 MAX_PAGE_BYTES = 64 * 2**20
@@ -47,14 +49,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "url",
         nargs="?",
         default=DEFAULT_URL,
-        help=f"The server, with or without /v1. Default: {DEFAULT_URL}.",
+        help=f"The server, with or without /v1 or /metrics. Default: {DEFAULT_URL}.",
     )
     parser.add_argument("--watch", action="store_true", help="Keep the table up to date.")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    root = arguments.url if "://" in arguments.url else f"http://{arguments.url}"
-    url = root.rstrip("/").removesuffix("/v1") + "/metrics"
+    try:
+        url = str(api_root(arguments.url.removesuffix("/metrics")).parent / "metrics")
+    except BenchError as error:
+        raise CommandError(str(error)) from None
     console = Console(markup=False, emoji=False, highlight=False)  # names are users' text
     earlier = read(url)
     if not arguments.watch:
@@ -77,30 +81,26 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def read(url: str) -> Reading:
-    if not url.startswith(("http://", "https://")):
-        raise CommandError(f"The server's address must be a URL like {DEFAULT_URL}.")
+    at = time.monotonic()  # replicas answer at once, though the page may wait for a silent one
     try:
         with urlopen(url, timeout=TIMEOUT_S) as response:
             page = response.read(MAX_PAGE_BYTES).decode(errors="replace")
+            if response.length:  # what Content-Length still promises
+                raise CommandError(f"Cannot read {url}: the page is incomplete.")
     except (OSError, ValueError, http.client.HTTPException) as error:
         cause = one_line(str(getattr(error, "reason", error)))
         raise CommandError(f"Cannot read {url}: {cause}.") from error
-    if "\nwarmkv_model_info{" not in page:
-        raise CommandError(f"{url} does not show a WarmKV server's metrics.")
-    return Reading(page, time.monotonic())
+    with contextlib.suppress(ValueError):  # not in Prometheus's format
+        reading = Reading(page, at)
+        if reading.total("model_info") == 1:
+            return reading
+    raise CommandError(f"{url} does not show a WarmKV server's metrics.")
 
 
 def describe(earlier: Reading, latest: Reading) -> Group:
     (model,) = latest.values_of("model", "model_info")
-    running, starting, stopping = (
-        latest.total("replicas", state=state) for state in ("running", "starting", "stopping")
-    )
     title = Text(one_line(model), style="bold")
-    summary = Text(
-        f"Replicas: {running:.0f} running, {starting:.0f} starting, {stopping:.0f} stopping, "
-        f"at most {latest.total('replicas_max'):.0f}\n"
-        f"Requests without a first token: {latest.total('num_requests_unanswered'):.0f}"
-    )
+    summary = Text("\n".join(_summary(latest)))
     figures = (Column(name.replace(" ", "\n", 1), justify="right") for name in _FIGURES)
     table = Table(
         Column("Replica", no_wrap=True),
@@ -110,8 +110,24 @@ def describe(earlier: Reading, latest: Reading) -> Group:
         padding=0,
     )
     for replica in latest.values_of("replica", "replica_up"):
-        table.add_row(replica, *_cells(earlier, latest, replica))
+        table.add_row(one_line(replica), *_cells(earlier, latest, replica))
     return Group(title, summary, table) if table.rows else Group(title, summary)
+
+
+def _summary(latest: Reading) -> list[str]:
+    replicas = "unknown, since Ray Serve's controller does not answer"
+    if latest.total("controller_up"):
+        states = ("running", "starting", "stopping")
+        counts = (f"{latest.total('replicas', state=state):.0f} {state}" for state in states)
+        replicas = f"{', '.join(counts)}, at most {latest.total('replicas_max'):.0f}"
+    lines = [
+        f"Replicas: {replicas}",
+        f"Requests without a first token: {latest.total('num_requests_unanswered'):.0f}",
+    ]
+    ingresses = latest.values_of("ingress", "ingress_up")
+    if silent := [it for it in ingresses if not latest.total("ingress_up", ingress=it)]:
+        lines.append(f"Ingresses that do not answer: {one_line(', '.join(silent))}")
+    return lines
 
 
 def _cells(earlier: Reading, latest: Reading, replica: str) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import reprlib
 from array import array
 from collections import defaultdict
 from itertools import count
@@ -73,6 +74,10 @@ def read_trace(path: Path, block_size: int, max_tokens: int) -> list[TracedReque
 
 
 def _parse(line: str, block_size: int, max_tokens: int) -> _Row:
+    if line.lstrip().startswith("["):
+        raise TraceError(
+            "Expected one JSON object on each line, not an array. `jq -c '.[]'` converts one."
+        )
     try:
         fields = json.loads(line.rstrip(), parse_float=_whole_if_possible)
     except (ValueError, RecursionError) as error:
@@ -84,7 +89,8 @@ def _parse(line: str, block_size: int, max_tokens: int) -> _Row:
         row = _Row.model_validate(fields)
     except ValidationError as error:
         fault = error.errors()[0]
-        raise TraceError(f"{fault['loc'][0]}: {fault['msg']}.") from None
+        found = "" if fault["type"] == "missing" else f", not {reprlib.repr(fault['input'])}"
+        raise TraceError(f"{fault['loc'][0]}: {fault['msg']}{found}.") from None
     if len(row.hash_ids) - row.input_length // block_size not in (0, 1):
         raise TraceError(
             f"{row.input_length} tokens are {-(-row.input_length // block_size)} blocks of "

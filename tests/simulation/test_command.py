@@ -55,8 +55,10 @@ def test_a_bom_blank_lines_crlf_floats_epoch_times_and_disorder_change_nothing(s
     ("row", "cause"),
     [
         ('{"timestamp": 5, "input', "JSON object"),
-        ("[1, 2]", "JSON object"),
-        ('{"timestamp": 5}', "input_length"),
+        ("12", "JSON object"),
+        (json.dumps([GOOD], indent=2), "not an array"),
+        ('{"timestamp": 5}', "input_length: Field required."),
+        (GOOD | {"timestamp": "1,500"}, "timestamp: Input should be a valid number, not '1,500'."),
         (GOOD | {"timestamp": float("nan")}, "timestamp"),
         (GOOD | {"timestamp": 1e15}, "milliseconds"),
         (GOOD | {"input_length": 0}, "input_length"),

@@ -2,7 +2,6 @@
 
 from collections import deque
 from itertools import count
-from random import Random
 
 from warmkv.deployments.rules.transfers import CachedPrefixes, plan_hand_off, plan_warm_start
 from warmkv.deployments.simulation import autoscaler
@@ -11,7 +10,7 @@ from warmkv.deployments.simulation.policies import POLICIES
 from warmkv.deployments.simulation.replica import Replica
 from warmkv.deployments.simulation.results import Outcome, Run
 from warmkv.deployments.simulation.settings import SimulationSettings
-from warmkv.deployments.simulation.trace import TracedRequest
+from warmkv.deployments.simulation.trace import TracedRequest, arrivals
 from warmkv.engine.core.block_pool import BlockPool
 from warmkv.engine.core.request import Request, Update
 from warmkv.engine.core.sampling_params import SamplingParams
@@ -58,10 +57,9 @@ class Fleet:
         return Replica(name, pool, settings, self._clock, self._record)
 
     def _arrivals(self, trace: list[TracedRequest]) -> Process:
-        settings, random = self._settings, Random(self._settings.seed)
-        times = [traced.at_s + random.uniform(0, settings.jitter_s) for traced in trace]
-        for index in sorted(range(len(trace)), key=times.__getitem__):
-            yield times[index] / settings.speed - self._clock.now
+        settings = self._settings
+        for at_s, index in arrivals(trace, settings.jitter_s, settings.seed):
+            yield at_s / settings.speed - self._clock.now
             traced = trace[index]
             outcome = Outcome(self._clock.now, traced.input_length, traced.output_length)
             self._run.outcomes.append(outcome)

@@ -1,12 +1,13 @@
 """What happened in a run, and the figures that sum it up."""
 
-import math
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from warmkv.deployments.simulation.settings import SimulationSettings
+from warmkv.deployments.simulation.trace import TracedRequest, arrivals
 from warmkv.engine.errors import StartupError
 
 
@@ -50,8 +51,25 @@ def hit_rate(outcomes: list[Outcome]) -> float:
     return sum(it.cached_tokens for it in outcomes) / sum(it.prompt_tokens for it in outcomes)
 
 
-def summarize(run: Run, settings: SimulationSettings) -> Figures:
-    outcomes = _measured(run.outcomes, settings)
+def measured_window(trace: list[TracedRequest], settings: SimulationSettings) -> slice:
+    """Which of a run's outcomes count. It is known before the run, which may take minutes."""
+    times = [at_s for at_s, _ in arrivals(trace, settings.jitter_s, settings.seed)]
+    start = int(len(times) * settings.warmup_share)
+    since = f"the end of 'warmup_share' ({times[start]:g} s)"
+    if settings.measure_from_s is not None:
+        start, since = bisect_left(times, settings.measure_from_s), "'measure_from_s'"
+    until_s = settings.measure_until_s
+    stop = len(times) if until_s is None else bisect_left(times, until_s)
+    if start >= stop:
+        until = "the end" if until_s is None else "'measure_until_s'"
+        raise StartupError(
+            f"No request arrives between {since} and {until}. The trace lasts {times[-1]:g} s."
+        )
+    return slice(start, stop)
+
+
+def summarize(run: Run, window: slice, settings: SimulationSettings) -> Figures:
+    outcomes = run.outcomes[window]
     ttfts = np.array([outcome.ttft_s for outcome in outcomes])
     gaps = sum(outcome.output_tokens - 1 for outcome in outcomes)
     rates = settings.rates
@@ -70,17 +88,6 @@ def summarize(run: Run, settings: SimulationSettings) -> Figures:
         prefill_load=prefill_s / (replica_s or stop - start),
         moved_tokens=run.moved_tokens,
     )
-
-
-def _measured(outcomes: list[Outcome], settings: SimulationSettings) -> list[Outcome]:
-    if settings.measure_from_s is None:
-        outcomes = outcomes[int(len(outcomes) * settings.warmup_share) :]
-    start = settings.measure_from_s or 0
-    stop = math.inf if settings.measure_until_s is None else settings.measure_until_s
-    measured = [it for it in outcomes if start <= it.arrived_at * settings.speed < stop]
-    if not measured:
-        raise StartupError("No request arrives between 'measure_from_s' and 'measure_until_s'.")
-    return measured
 
 
 def _replica_seconds(run: Run, start: float, stop: float) -> float:

@@ -8,6 +8,7 @@ from array import array
 from collections import defaultdict
 from itertools import count
 from pathlib import Path
+from random import Random
 from typing import Annotated, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
@@ -71,6 +72,12 @@ def read_trace(path: Path, block_size: int, max_tokens: int) -> list[TracedReque
         )
         for row in map(rows.__getitem__, order)
     ]
+
+
+def arrivals(trace: list[TracedRequest], jitter_s: float, seed: int) -> list[tuple[float, int]]:
+    """Each request's trace second after jitter, with its index, earliest first."""
+    random = Random(seed)
+    return sorted((it.at_s + random.uniform(0, jitter_s), index) for index, it in enumerate(trace))
 
 
 def _parse(line: str, block_size: int, max_tokens: int) -> _Row:

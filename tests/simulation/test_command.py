@@ -38,8 +38,22 @@ def test_json_is_all_that_is_printed_beside_a_chart_and_is_repeatable(simulate, 
 
 def test_the_table_shows_the_chosen_policy_under_the_users_cost_model(simulate, tmp_path):
     trace = write_rows(tmp_path / "one.jsonl", [GOOD])
-    _, row = simulate(trace, "--policy", "pooled", "--step-ms", 1000).splitlines()
+    _, row, _ = simulate(trace, "--policy", "pooled", "--step-ms", 1000).splitlines()
     assert row.split()[:4] == ["pooled", "0.0%", "1.02", "s"]
+
+
+def test_the_table_states_the_traces_length_which_betrays_timestamps_in_seconds(simulate, tmp_path):
+    rows = [GOOD | {"timestamp": second} for second in range(0, 3601, 400)]
+    printed = simulate(write_rows(tmp_path / "hour.jsonl", rows), "--policy", "pooled")
+    assert printed.endswith("The trace has 10 requests in 3.6 s; 8 are counted.\n")
+
+
+@pytest.mark.parametrize("speed", [1, 1.76, 3.3, 49])
+def test_a_window_holds_its_first_second_and_not_its_last_at_any_speed(simulate, tmp_path, speed):
+    rows = [GOOD | {"timestamp": 1000 * second} for second in (0, 1, 1, 1, 2, 15, 15, 16)]
+    flags = f"--jitter-s 0 --speed {speed} --measure-from-s 1 --measure-until-s 15 --policy pooled"
+    printed = simulate(write_rows(tmp_path / "a.jsonl", rows), "--json", *flags.split())
+    assert json.loads(printed)["pooled"]["requests"] == 4
 
 
 def test_a_bom_blank_lines_crlf_floats_epoch_times_and_disorder_change_nothing(simulate, trace):
@@ -84,11 +98,14 @@ def test_a_malformed_row_is_reported_with_its_line_and_cause(simulate, tmp_path,
         ("--speed nan", "'speed'"),
         ("--resize-to 3", "'resize_at_s'"),
         ("--max-replicas 4", "'max_replicas'"),
-        ("--measure-from-s 9999", "No request arrives"),
+        ("--measure-from-s 9999", "between 'measure_from_s' and the end"),
+        ("--measure-from-s 9 --measure-until-s 5", "'measure_from_s' and 'measure_until_s'"),
+        ("--measure-until-s 1", "the end of 'warmup_share'"),
         ("--chart nowhere/chart.png", "--chart"),
     ],
 )
-def test_a_bad_flag_is_named(simulate, trace, flags, cause):
+def test_a_bad_flag_is_named_before_any_run(simulate, trace, monkeypatch, flags, cause):
+    monkeypatch.setattr("warmkv.cli.simulate.simulate", lambda *_: pytest.fail("It ran."))
     assert cause in simulate(trace, *flags.split(), status=1)
 
 

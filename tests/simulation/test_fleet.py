@@ -7,7 +7,7 @@ from warmkv.deployments.rules.routing import RECOMPUTE_WEIGHT
 from warmkv.deployments.simulation import replica
 from warmkv.deployments.simulation.fleet import simulate
 from warmkv.deployments.simulation.policies import POLICIES
-from warmkv.deployments.simulation.results import hit_rate, summarize
+from warmkv.deployments.simulation.results import hit_rate, measured_window, summarize
 from warmkv.deployments.simulation.settings import SimulationSettings
 from warmkv.deployments.simulation.trace import TracedRequest, read_trace
 
@@ -58,7 +58,7 @@ def test_repeating_decode_steps_at_once_changes_no_result(chats, monkeypatch, po
 def test_our_rule_comes_close_to_a_pooled_cache_on_chats(chats, routers, ttft_ratio):
     settings = SimulationSettings(kv_cache_tokens=SMALL_POOL, routers=routers, speed=4)
     ours, round_robin, pooled = (
-        summarize(simulate(chats, policy, settings), settings)
+        summarize(simulate(chats, policy, settings), measured_window(chats, settings), settings)
         for policy in ("warmkv", "round_robin", "pooled")
     )
     assert ours.hit_rate > max(0.95 * pooled.hit_rate, 2.5 * round_robin.hit_rate)

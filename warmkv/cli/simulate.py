@@ -12,7 +12,7 @@ from warmkv.cli.flags import add_setting_flags, given_settings
 from warmkv.cli.main import CommandError
 from warmkv.deployments.simulation.fleet import simulate
 from warmkv.deployments.simulation.policies import POLICIES
-from warmkv.deployments.simulation.results import Figures, summarize
+from warmkv.deployments.simulation.results import Figures, measured_window, summarize
 from warmkv.deployments.simulation.settings import SimulationSettings
 from warmkv.deployments.simulation.trace import TraceError, read_trace
 
@@ -44,14 +44,20 @@ def run(arguments: argparse.Namespace) -> None:
     except (TraceError, OSError) as error:
         raise CommandError(str(error)) from error
 
+    window = measured_window(trace, settings)
     runs, figures = {}, {}
-    for name in tqdm(arguments.policy or POLICIES, unit="policy", leave=False, disable=None):
+    for name in tqdm(
+        dict.fromkeys(arguments.policy or POLICIES), unit="policy", leave=False, disable=None
+    ):
         runs[name] = simulate(trace, name, settings)
-        figures[name] = summarize(runs[name], settings)
+        figures[name] = summarize(runs[name], window, settings)
     if arguments.json:
         print(json.dumps({name: it._asdict() for name, it in figures.items()}, indent=2))
     else:
         _print_table(figures)
+        # No check can tell a trace whose timestamps are seconds, but its owner can, from this.
+        span_s, counted = trace[-1].at_s, window.stop - window.start
+        print(f"The trace has {len(trace):,} requests in {span_s:,.1f} s; {counted:,} are counted.")
     if chart:
         from warmkv.deployments.simulation.chart import draw  # matplotlib is slow to import
 

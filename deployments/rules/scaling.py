@@ -34,7 +34,8 @@ def desired_replicas(
     """
     if not signals:
         return max(target, int(requests > 0))
-    if not requests and not any(map(any, signals)):
+    # Even an idle fleet shrinks step by step, or the leavers' hand-offs would flood what stays.
+    if target <= 1 and not requests and not any(map(any, signals)):
         return 0
     pressure = sum(replica_pressure(replica, target_ttft_s) for replica in signals)
     if pressure > target:

@@ -43,12 +43,13 @@ def test_short_queues_are_no_reason_to_shrink_when_the_rest_could_not_keep_up():
     assert desired([Signals(queued_s=0.05, prefill_share=0.2)] * 2) == 1
 
 
-def test_a_fleet_in_use_shrinks_by_a_quarter_at_most():
+def test_a_fleet_shrinks_by_a_quarter_at_most_even_when_idle():
+    assert desired([IDLE] * 16, requests=0) == 12
     assert desired([Signals(seat_share=0.01)] * 16) == 12
 
 
-def test_only_a_fleet_without_any_request_goes_to_zero_and_one_request_wakes_it():
-    assert desired([IDLE] * 3, requests=0) == 0
+def test_only_a_last_replica_without_any_request_leaves_and_one_request_brings_it_back():
+    assert desired([IDLE], requests=0) == 0
     assert desired([IDLE], requests=0.1) == 1
     assert desired([Signals(prefill_share=0.001)], requests=0) == 1
     assert (desired([], requests=0), desired([], requests=50)) == (0, 1)

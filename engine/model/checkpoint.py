@@ -19,7 +19,7 @@ from warmkv.engine.errors import StartupError
 
 _WEIGHTS = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
-_VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+_TOKENIZER = "tokenizer.json"
 _DESCRIPTION = [
     "config.json",
     "generation_config.json",
@@ -28,7 +28,9 @@ _DESCRIPTION = [
     "added_tokens.json",
     "merges.txt",
     "*.jinja",
-    *_VOCABULARIES,
+    "tokenizer.model",
+    "vocab.json",
+    _TOKENIZER,
     _SHARD_INDEX,
 ]
 
@@ -84,9 +86,8 @@ class Checkpoint:
             config = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
             if isinstance(config, str):
                 folder = Path(config).parent
-                has_vocabulary = any((folder / name).exists() for name in _VOCABULARIES)
-                has_weights = all((folder / name).exists() for name in _weight_names(folder))
-                return folder if has_vocabulary and has_weights else None
+                if all((folder / name).exists() for name in [_TOKENIZER, *_weight_names(folder)]):
+                    return folder
         return None
 
     def _download(self, patterns: list[str], bar: type[tqdm]) -> Path:

@@ -149,6 +149,13 @@ def test_an_interrupted_download_fetches_only_the_shards_that_it_lacks(hub, tmp_
     assert downloaded(hub) == {last_shard.name}
 
 
+def test_a_copy_on_disk_with_only_an_older_vocabulary_gets_its_tokenizer(hub):
+    (hub.folder / "vocab.json").write_text("{}")
+    spec, _ = open_weights("acme/open")
+    (spec.checkpoint.folder() / "tokenizer.json").unlink()
+    assert (spec.checkpoint.folder() / "tokenizer.json").exists()
+
+
 def test_a_repository_without_safetensors_says_so(hub):
     (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
     with pytest.raises(StartupError, match="safetensors files only"):

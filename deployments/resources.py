@@ -8,6 +8,7 @@ from warmkv.deployments.settings import ServerSettings
 from warmkv.engine.defaults import available_cores, settle
 from warmkv.engine.errors import StartupError
 from warmkv.engine.model.spec import ModelSpec
+from warmkv.engine.settings import MAX_THREADS
 
 Node = Mapping[str, float]  # Ray's resources, such as "CPU" and "GPU"
 Reservation = dict[str, float]  # Ray's actor options
@@ -45,7 +46,7 @@ def _divide_cpus(
     settled = dataclasses.replace(
         settings,
         max_replicas=most,
-        threads=settings.threads or max(1, int(cores)),
+        threads=settings.threads or min(max(1, int(cores)), MAX_THREADS),
         kv_cache_fraction=fraction,
     )
     # Ray takes whole CPUs, or a fraction of one.

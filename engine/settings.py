@@ -11,6 +11,7 @@ from warmkv.engine.errors import StartupError
 T = TypeVar("T")
 
 MAX_BLOCK_SIZE = 1024
+MAX_THREADS = 256
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
@@ -79,7 +80,10 @@ class EngineSettings(Settings):
         "auto", "Where the model runs. auto takes a GPU when there is one."
     )
     threads: int | None = setting(
-        None, "Kernel threads on a CPU. Default: the available cores.", at_least=1, at_most=256
+        None,
+        "Kernel threads on a CPU. Default: the available cores.",
+        at_least=1,
+        at_most=MAX_THREADS,
     )
     dtype: Literal["auto", "bfloat16", "float16"] = setting(
         "auto", "Precision of weights and activations on a GPU. auto follows the checkpoint."

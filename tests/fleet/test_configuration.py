@@ -52,6 +52,10 @@ def test_a_head_node_without_cpus_takes_no_share():
     assert (settings.max_replicas, settings.threads, reservation["num_cpus"]) == (4, 16, 16)
 
 
+def test_a_huge_node_gets_the_most_threads_that_are_allowed():
+    assert divide([{}, {"CPU": 384}])[0].threads == 256
+
+
 def test_gpus_set_the_device_and_the_most_replicas_unless_the_cpu_is_asked_for():
     nodes = [{"CPU": 8}, {"CPU": 8, "GPU": 4}, {"CPU": 8, "GPU": 2}]
     settings, reservation = divide(nodes)

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from warmkv.engine.core.sampling_params import SamplingParams
     from warmkv.engine.llm import LLM
-    from warmkv.engine.text.outputs import CompletionOutput, RequestOutput
+    from warmkv.engine.text.outputs import CompletionOutput, Logprob, RequestOutput
 
-__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams"]
+__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]
 
 # Imported at first use: every command and Ray process imports this package, and few need torch.
 _MODULES = {
     "LLM": "warmkv.engine.llm",
     "CompletionOutput": "warmkv.engine.text.outputs",
+    "Logprob": "warmkv.engine.text.outputs",
     "RequestOutput": "warmkv.engine.text.outputs",
     "SamplingParams": "warmkv.engine.core.sampling_params",
 }

@@ -70,6 +70,8 @@ def test_each_prompt_follows_its_own_parameters(llm):
         assert output.cumulative_logprob == sum(at[token].logprob for token, at in pairs)
         assert all({1, 2} <= {entry.rank for entry in at.values()} for at in output.logprobs)
     assert scored.prompt_logprobs[0] is None
+    spelled = [entry.decoded_token for at in scored.prompt_logprobs[1:] for entry in at.values()]
+    assert "".join(spelled) == ", two, three,"
     assert [next(iter(at)) for at in scored.prompt_logprobs[1:]] == scored.prompt_token_ids[1:]
 
 

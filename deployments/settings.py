@@ -24,7 +24,9 @@ class ServerSettings(ApiSettings):
         1, "Fewest Engine replicas. 0 frees them all when idle.", at_least=0
     )
     max_replicas: int | None = setting(
-        None, "Most Engine replicas. Default: the number of GPUs, or 1 on a CPU.", at_least=1
+        None,
+        "Most Engine replicas. Default: the number of GPUs or 1, and at least min_replicas.",
+        at_least=1,
     )
     ingress_replicas: int = setting(1, "Processes that speak HTTP and tokenize.", at_least=1)
     target_ttft_s: float = setting(
@@ -54,6 +56,11 @@ class ServerSettings(ApiSettings):
         at_least=0,
         at_most=1e6,
     )
+
+    @property
+    def max_streams_per_request(self) -> int:
+        """Any more would overflow even an empty queue."""
+        return min(super().max_streams_per_request, self.max_queued_requests)
 
     def __post_init__(self) -> None:
         super().__post_init__()

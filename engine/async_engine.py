@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
-from typing import Protocol
 
 from warmkv.engine.core.engine import Engine
 from warmkv.engine.core.request import Request, Update
@@ -10,15 +9,8 @@ from warmkv.engine.core.sequence import Constraint
 from warmkv.engine.loop import EngineFailedError, EngineLoop
 
 
-class Backend(Protocol):
-    """Whatever turns requests into tokens: an engine in this process, or a fleet of them."""
-
-    def stream(self, request: Request) -> AsyncGenerator[list[Update], None]:
-        """Yield the request's updates, one or more at a time. Closing the stream aborts it."""
-
-
 class AsyncEngine:
-    """A `Backend` in this process. Create it on the event loop that uses it."""
+    """Create it on the event loop that uses it."""
 
     def __init__(self, engine: Engine, compile_grammar: Callable[[str], Constraint]) -> None:
         events = asyncio.get_running_loop()

@@ -11,3 +11,7 @@ class RequestError(ValueError):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+
+
+class ContextLengthError(RequestError):
+    """A prompt, with the answer that is asked for, exceeds `max_model_len`."""

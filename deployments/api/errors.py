@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from warmkv.deployments.api.contract import OverloadedError, UnavailableError
-from warmkv.engine.errors import RequestError
+from warmkv.engine.errors import ContextLengthError, RequestError
 from warmkv.engine.loop import EngineFailedError
 
 logger = logging.getLogger(__name__)
@@ -41,14 +41,13 @@ def as_api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
-        case RequestError():
+        case ContextLengthError():
             # Clients look for this code, and shorten their history when they see it.
-            too_long = "maximum context length" in str(error)
-            code = "context_length_exceeded" if too_long else None
-            return ApiError(400, str(error), param=error.param, code=code)
+            return ApiError(400, str(error), param=error.param, code="context_length_exceeded")
+        case RequestError():
+            return ApiError(400, str(error), param=error.param)
         case OverloadedError():
-            retry = {"retry-after": str(error.retry_after_s)}
-            return ApiError(429, str(error), code="overloaded", headers=retry)
+            return ApiError(429, str(error), code="overloaded", headers={"retry-after": "1"})
         case UnavailableError() | EngineFailedError():
             return ApiError(503, str(error), code="unavailable")
     logger.error("A request failed unexpectedly.", exc_info=error)

@@ -10,7 +10,6 @@ from typing import Any, cast
 from warmkv.deployments.api.chat_choice import ChatChoice
 from warmkv.deployments.api.choice import Choice
 from warmkv.deployments.api.completion_choice import CompletionChoice
-from warmkv.deployments.api.contract import MAX_STREAMS_PER_REQUEST
 from warmkv.deployments.api.errors import ApiError
 from warmkv.deployments.api.outcome import Outcome
 from warmkv.deployments.api.schemas import (
@@ -26,7 +25,7 @@ from warmkv.deployments.api.schemas import (
 from warmkv.deployments.api.settings import ApiSettings
 from warmkv.engine.core.request import Request, TokenLimits
 from warmkv.engine.core.sampling_params import SamplingParams
-from warmkv.engine.errors import RequestError
+from warmkv.engine.errors import ContextLengthError, RequestError
 from warmkv.engine.model.spec import ModelSpec
 from warmkv.engine.text.answer import Answer
 from warmkv.engine.text.chat_template import ChatTemplate
@@ -56,6 +55,7 @@ class ServedModel:
     ) -> None:
         self.name = settings.model_name
         self.limits = limits
+        self._max_streams = settings.max_streams_per_request
         self._defaults = sampling_defaults(spec)
         self._tokenizer = Tokenizer(spec)
         self._template = ChatTemplate(self._tokenizer, settings.chat_template)
@@ -70,6 +70,7 @@ class ServedModel:
             raise RequestError("echo is supported for completions only.", "echo")
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        self._check_streams(body.n)
         text = self._render(body)
         calls, thinking = self._allowed_calls(body), self._thinking(body, text)
         must_call = calls is not None and body.tool_choice != "auto"
@@ -111,8 +112,7 @@ class ServedModel:
             logprobs=body.logprobs,
             prompt_logprobs=body.logprobs if body.echo else None,
         )
-        if len(given) * body.n > MAX_STREAMS_PER_REQUEST:
-            raise RequestError(f"Prompts times n must not exceed {MAX_STREAMS_PER_REQUEST}.", "n")
+        self._check_streams(len(given) * body.n)
         schema = _schema(body)
         grammar = None if schema is None else self._grammar(schema, None, "never")
         prompts = [
@@ -149,6 +149,10 @@ class ServedModel:
         if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < size:
             raise RequestError(f"Token ids must be from 0 to {size - 1}.", "tokens")
         return {"prompt": self._tokenizer.decode(body.tokens)}
+
+    def _check_streams(self, streams: int) -> None:
+        if streams > self._max_streams:
+            raise RequestError(f"Prompts times n must not exceed {self._max_streams}.", "n")
 
     def _render(self, body: Conversation) -> str:
         return self._template.render(
@@ -212,6 +216,8 @@ class ServedModel:
         params: SamplingParams,
         grammar: str | None,
     ) -> list[Request]:
+        if grammar and params.min_tokens:  # a grammar may allow nothing but the end
+            raise RequestError("min_tokens cannot be used with a schema.", "min_tokens")
         limits, requests = self.limits(), []
         for index, prompt in enumerate(prompts):
             request = Request(
@@ -246,7 +252,7 @@ def _check_room(body: GenerationBody, prompt_length: int, max_model_len: int) ->
     names = ["max_completion_tokens", "max_tokens", "min_tokens"]
     name = next((name for name in names if getattr(body, name, None)), None)
     if name and prompt_length + getattr(body, name) > max_model_len:
-        raise RequestError(
+        raise ContextLengthError(
             f"This model's maximum context length is {max_model_len} tokens, but the prompt has "
             f"{prompt_length} and {name} asks for {getattr(body, name)} more.",
             name,

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, Field, StrictInt, ValidationError, model_validator
 from pydantic_core import from_json
 
-from warmkv.deployments.api.contract import MAX_STREAMS_PER_REQUEST
 from warmkv.deployments.api.errors import ApiError
+from warmkv.deployments.api.settings import MAX_STREAMS_PER_REQUEST
 from warmkv.engine.core.sampling_params import MAX_LISTED_TOKENS, MAX_LOGPROBS, MAX_STOP_STRINGS
 from warmkv.engine.errors import RequestError
 

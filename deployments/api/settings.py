@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from warmkv.engine.settings import EngineSettings, setting
 
 API_KEYS_VARIABLE = "WARMKV_API_KEYS"
+# Prompts times `n`. Each choice is a stream of its own, and a request opens all of its at once.
+MAX_STREAMS_PER_REQUEST = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,3 +23,7 @@ class ApiSettings(EngineSettings):
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def max_streams_per_request(self) -> int:
+        return MAX_STREAMS_PER_REQUEST

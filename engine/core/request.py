@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from warmkv.engine.core.sampling_params import SamplingParams
-from warmkv.engine.errors import RequestError
+from warmkv.engine.errors import ContextLengthError, RequestError
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -26,6 +26,9 @@ class Request:
     salt: str = ""  # only requests with equal salts share blocks
     grammar: str | None = None
     output: tuple[int, ...] = ()  # tokens that another engine already generated
+
+    def known_tokens(self) -> array[int]:
+        return self.prompt + array("i", self.output)
 
 
 class TokenLogprobs(NamedTuple):
@@ -64,7 +67,7 @@ class TokenLimits:
             raise RequestError("The prompt is empty.", "prompt")
         room_needed = len(prompt) + len(request.output) + (params.max_tokens != 0)
         if room_needed > self.max_model_len:
-            raise RequestError(
+            raise ContextLengthError(
                 f"This model's maximum context length is {self.max_model_len} tokens, prompt and "
                 f"answer together, but the prompt has {len(prompt)}.",
                 "prompt",

@@ -12,6 +12,7 @@ from typing import Any
 from warmkv.engine.core.request import Request
 from warmkv.engine.core.sampling_params import SamplingParams
 from warmkv.engine.errors import RequestError, StartupError
+from warmkv.engine.model.checkpoint import read_json
 from warmkv.engine.model.spec import ModelSpec
 
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -20,7 +21,7 @@ _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty
 def sampling_defaults(spec: ModelSpec) -> dict[str, Any]:
     """The `SamplingParams` that the model's generation config recommends."""
     path = spec.checkpoint.folder() / "generation_config.json"
-    config = json.loads(path.read_bytes()) if path.exists() else {}
+    config = read_json(path) if path.exists() else {}
     defaults = {name: config[name] for name in _MODEL_DEFAULTS if config.get(name) is not None}
     try:
         SamplingParams(**defaults)
@@ -37,7 +38,7 @@ def token_array(tokens: Iterable[int]) -> array[int]:
 
 
 def cache_salt(tenant: str, extra: str | None) -> str:
-    """No `extra` gives one tenant the salt of another."""
+    """Whatever `extra` is, two tenants never share a salt."""
     return json.dumps([tenant, extra]) if tenant or extra else ""
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from transformers import AutoTokenizer
 
-from warmkv.engine.errors import RequestError, StartupError
+from warmkv.engine.errors import ContextLengthError, RequestError, StartupError
 from warmkv.engine.grammar import GrammarCompiler
 from warmkv.engine.model.spec import ModelSpec
 from warmkv.engine.text.markers import MARKERS
@@ -49,7 +49,7 @@ class Tokenizer:
         length = (limit + _CUT_SLACK_TOKENS) * _CHARS_PER_TOKEN
         while length < len(text):
             if len(self._encode(text[:length], False)) > limit + _CUT_SLACK_TOKENS:
-                raise RequestError(
+                raise ContextLengthError(
                     f"This model's maximum context length is {limit} tokens, but the prompt "
                     f"exceeds that in its first {length} characters.",
                     "prompt",

@@ -9,9 +9,12 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 
-from tests.support.api import WEATHER, user
+from tests.support.api import WEATHER, serve_api, user
 from warmkv.deployments.api.jobs import MAX_TOKENIZED
 from warmkv.deployments.api.schemas import MAX_BODY_BYTES
+from warmkv.deployments.settings import ServerSettings
+from warmkv.engine.core.request import TokenLimits
+from warmkv.engine.model.config import read_spec
 
 CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 GOOD = {CHAT: {"messages": user("Hi")}, COMPLETION: {"prompt": "Hi"}}
@@ -118,13 +121,24 @@ def test_each_bad_field_is_named_and_leaves_a_running_stream_alone(tiny, path):
         (b'{"prompt": "Hi", "x": ' + b"[" * 201 + b"]" * 201 + b"}", "recursion limit"),
         ({"prompt": ["a"] * 3, "n": 128}, "Prompts times n"),
         ({"prompt": [[1]] * 256, "max_tokens": 1000, "logprobs": 20}, "logprobs; the limit"),
+        ({"prompt": "Hi", "min_tokens": 2, "response_format": {"type": "json_object"}}, "min_tok"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_malformed_or_excessive_body_says_what_is_wrong(tiny, body, cause):
     status, response = tiny.post(COMPLETION, body)
     assert status == 400
     assert cause in response["error"]["message"]
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETION])
+def test_more_choices_than_the_queue_could_ever_hold_are_a_400_and_no_429(chat_model, path):
+    settings = ServerSettings(model=str(chat_model), max_queued_requests=3)
+    spec = read_spec(settings)
+    with serve_api(settings, spec, TokenLimits(spec.vocab_size, 1024)) as api:
+        status, response = api.post(path, GOOD[path] | {"n": 4})
+    assert (status, response["error"]["param"]) == (400, "n")
+    assert "must not exceed 3" in response["error"]["message"]
 
 
 def test_a_body_over_the_limit_is_refused_before_it_is_sent(tiny):

@@ -40,7 +40,7 @@ def test_a_stream_has_one_finish_reason_then_usage_if_asked_then_done(
     ("failure", "status"),
     [
         (RequestError("No."), 400),
-        (OverloadedError("Full.", 7), 429),
+        (OverloadedError("Full."), 429),
         (UnavailableError("Gone."), 503),
         (KeyError("secret"), 500),
     ],
@@ -51,7 +51,7 @@ def test_a_failure_before_the_first_token_is_a_real_status(scripted, stream, fai
         scripted.chat("Hi", stream=stream)
     assert raised.value.status_code == status
     assert raised.value.request_id
-    assert raised.value.response.headers.get("retry-after") == ("7" if status == 429 else None)
+    assert raised.value.response.headers.get("retry-after") == ("1" if status == 429 else None)
     assert set(raised.value.body) == {"message", "type", "param", "code"}
     assert "secret" not in raised.value.message
 

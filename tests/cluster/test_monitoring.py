@@ -61,12 +61,13 @@ class Story:
         streams = [self.start(new_prompt(480), max_tokens=100) for _ in range(QUEUE)]
         self.prometheus.wait_for("min(warmkv_num_requests_waiting) > 0")
         self.prometheus.wait_for("min(warmkv_replica_pressure) > 1")
+        # Every seat is taken, so these overflow the queue of at least one ingress.
+        crowd = [self.start(new_prompt(10)) for _ in range(2 * QUEUE + 1)]
+        self.prometheus.wait_for('warmkv_http_responses_total{status="429"} > 0')
         self.pace(0.002)
-        self.finish(*streams)
+        self.finish(*streams, *(stream for stream in crowd if stream.response.status != 429))
         self.finish(self.start(early))
         self.finish(*(self.start(early) for _ in range(4)))
-        crowd = Stream(self.server, prompt=new_prompt(10), n=QUEUE + 1)
-        assert crowd.response.status == 429
 
     def occupy(self, replica):
         """Start slow streams until one runs on `replica`."""

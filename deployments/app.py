@@ -8,7 +8,6 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
-from warmkv.collector import collector_paused
 from warmkv.deployments.autoscaling import SaturationPolicy
 from warmkv.deployments.controller import ENGINE, INGRESS
 from warmkv.deployments.ingress import Ingress
@@ -18,6 +17,7 @@ from warmkv.deployments.router import PrefixRouter
 from warmkv.deployments.settings import ServerSettings
 from warmkv.engine.errors import StartupError
 from warmkv.engine.model.spec import ModelSpec
+from warmkv.gc_pause import collector_paused
 
 # Serve queues in order of arrival, blind to tenants. Its limits are set out of reach, so that
 # requests wait in the ingress's waiting room and the engine's queue, which are fair.

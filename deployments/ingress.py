@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import ipaddress
 import logging
-from collections.abc import AsyncGenerator
+import os
+import sys
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 from fastapi import FastAPI, Response
@@ -13,7 +15,6 @@ from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from warmkv.collector import collector_paused
 from warmkv.deployments.api.contract import UnavailableError
 from warmkv.deployments.api.keys import ApiKeys
 from warmkv.deployments.api.settings import API_KEYS_VARIABLE
@@ -29,6 +30,7 @@ from warmkv.deployments.settings import ServerSettings
 from warmkv.deployments.side_channel import ChannelError, SideChannel, replica_name
 from warmkv.engine.core.request import Request, Update
 from warmkv.engine.model.spec import ModelSpec
+from warmkv.gc_pause import collector_paused
 
 logger = logging.getLogger(__name__)
 
@@ -106,7 +108,7 @@ class Ingress:
         warn_if_open(await http_host(), settings)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        with collector_paused():
+        with collector_paused(), _torch_hidden():
             from warmkv.deployments.api.routes import build_api  # slow, and needed only here
 
         fleet, count = self.fleet, self.fleet.metrics.requests.record
@@ -118,6 +120,18 @@ class Ingress:
             return Response(await fleet.scraper.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
         return app
+
+
+@contextlib.contextmanager
+def _torch_hidden() -> Iterator[None]:
+    """transformers imports torch whenever it finds it. A tokenizer needs none of that."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"
+    loaded = sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if loaded is None:
+            del sys.modules["torch"]
 
 
 def warn_if_open(host: str, settings: ServerSettings) -> None:

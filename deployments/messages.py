@@ -13,7 +13,6 @@ class Profile(NamedTuple):
     """What never changes in a replica's life."""
 
     checkpoint: Checkpoint
-    device_name: str
     max_model_len: int
     kv_bytes_per_token: int
 

@@ -89,9 +89,7 @@ class Placer:
         if call.avoid and len(reports) > 1:
             reports.pop(call.avoid, None)
         self._router.forget(request.id)  # Serve asks again when no replica accepted
-        tokens = request.prompt[:]
-        tokens.extend(request.output)
-        chain = TokenChain(tokens, self._block_size, request.salt)
+        chain = TokenChain(request.known_tokens(), self._block_size, request.salt)
         route = self._router.route(chain, reports, now)
         best = route.ranked[0]
         self._router.place(request.id, route, best, now)

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from ray import serve
 
-from warmkv.collector import collector_paused
 from warmkv.deployments.api.contract import OverloadedError, UnavailableError
 from warmkv.deployments.controller import ENGINE, deployment_states
 from warmkv.deployments.logs import show_logs
@@ -28,6 +27,7 @@ from warmkv.engine.errors import RequestError, StartupError
 from warmkv.engine.grammar import GrammarCompiler
 from warmkv.engine.loop import STUCK_AFTER_S, EngineFailedError, EngineLoop
 from warmkv.engine.model.spec import ModelSpec
+from warmkv.gc_pause import collector_paused
 
 if TYPE_CHECKING:
     from warmkv.engine.startup import LoadedEngine
@@ -68,10 +68,7 @@ class Replica:
         )
         copier = BlockCopier(self.loop, loaded.cache, settings, spec)
         self.profile = Profile(
-            spec.checkpoint,
-            loaded.device_name,
-            loaded.engine.scheduler.limits.max_model_len,
-            copier.bytes_per_token,
+            spec.checkpoint, loaded.engine.scheduler.limits.max_model_len, copier.bytes_per_token
         )
         self.channel = SideChannel(self)
         self.transfers = Transfers(settings, self.channel, self.loop, copier, self._reporter)

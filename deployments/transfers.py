@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from warmkv.deployments.rules.report import Report, Reporter
@@ -61,8 +61,7 @@ class Transfers:
         """Fetch what the router suggests, or wait for a pull that brings the same prefix."""
         if not (pull or self._pulls):
             return
-        tokens = request.prompt[:]
-        tokens.extend(request.output)
+        tokens = request.known_tokens()
         coming = [
             task
             for task, chain in self._pulls.items()
@@ -70,7 +69,7 @@ class Transfers:
         ]
         if pull and not coming and len(self._pulls) < MAX_PULLS:
             chain = TokenChain(tokens[: pull.tokens], self._copier.block_size, request.salt)
-            task = asyncio.create_task(self._pull_in_time(pull.holder, [chain], PULL_DEADLINE_S))
+            task = asyncio.create_task(self._pull_in_time(pull.holder, chain))
             self._pulls[task] = chain
             task.add_done_callback(self._pulls.pop)
             coming.append(task)
@@ -114,7 +113,13 @@ class Transfers:
         """Serve a sibling's `_ask`."""
         if origin != self._copier.origin:
             raise ValueError("The replicas differ in model or cache format.")
-        return await getattr(self, f"_{question}")(*arguments)
+        answers: dict[str, Callable[..., Awaitable[Any]]] = {
+            "report": self._report,
+            "hottest": self._hottest,
+            "accept": self._accept,
+            "parcel": self._parcel,
+        }
+        return await answers[question](*arguments)
 
     async def _ask(self, sibling: str, question: str, *arguments: Any) -> Any:
         message = (self._copier.origin, question, *arguments)
@@ -132,7 +137,8 @@ class Transfers:
         )
 
     async def _accept(self, leaver: str, chains: list[TokenChain]) -> None:
-        await self._pull_in_time(leaver, chains, BULK_DEADLINE_S)
+        async with asyncio.timeout(BULK_DEADLINE_S):
+            await self._pull(leaver, chains)
 
     async def _parcel(self, chain: TokenChain, start: int) -> Parcel | None:
         if parcel := await self._copier.read(chain, start):
@@ -142,9 +148,9 @@ class Transfers:
     async def _prefixes(self) -> CachedPrefixes:
         return await self._loop.run(lambda engine: CachedPrefixes(engine.scheduler.pool))
 
-    async def _pull_in_time(self, holder: str, chains: list[TokenChain], deadline_s: float) -> None:
-        async with _best_effort(f"A pull from {replica_name(holder)}", deadline_s):
-            await self._pull(holder, chains)
+    async def _pull_in_time(self, holder: str, chain: TokenChain) -> None:
+        async with _best_effort(f"A pull from {replica_name(holder)}", PULL_DEADLINE_S):
+            await self._pull(holder, [chain])
 
     async def _pull(self, holder: str, chains: Iterable[TokenChain]) -> None:
         for chain in chains:

@@ -26,7 +26,6 @@ class GrammarConstraint:
     def __init__(self, matcher: LLMatcher, spec: ModelSpec) -> None:
         self._matcher = matcher
         self._end_tokens = spec.end_tokens
-        self._mask_bytes = -(-spec.vocab_size // 8)
         self._consumed = 0
 
     def allowed_tokens(self, output: array[int]) -> bytes:
@@ -39,8 +38,7 @@ class GrammarConstraint:
         mask = matcher.compute_bitmask()
         if matcher.is_error():
             raise ValueError(f"The answer could not be held to its schema: {matcher.get_error()}")
-        # A model may have more or fewer rows than its tokenizer has tokens.
-        return mask[: self._mask_bytes].ljust(self._mask_bytes, b"\0")
+        return mask
 
 
 class GrammarCompiler:

@@ -163,5 +163,5 @@ def _cuda_kernels(settings: EngineSettings) -> Kernels:
     except ImportError as error:
         raise StartupError(
             f"The attention backend is flash-attn, which cannot be imported here: {error}. "
-            "Install warmkv[flash-attn] on every GPU node, or set 'attention_backend' to triton."
+            "Install flash-attn on every GPU node, or set 'attention_backend' to triton."
         ) from error

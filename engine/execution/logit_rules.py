@@ -85,6 +85,7 @@ def _mask(device: Device, logits: Tensor, masks: dict[int, bytes]) -> None:
     """The masks travel as bits, and are unpacked on the device."""
     vocab_size = logits.shape[1]
     width = -(-vocab_size // 8)
+    # A model may have more or fewer rows than its tokenizer has tokens.
     joined = bytearray().join(mask[:width].ljust(width, b"\0") for mask in masks.values())
     packed = device.upload(np.frombuffer(joined, np.uint8)).view(len(masks), width, 1)
     banned = ((packed & device.upload(_BITS)) == 0).flatten(1)[:, :vocab_size]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warmkv.collector import collector_paused
+from warmkv.gc_pause import collector_paused
 from warmkv.kernels.cuda import rowwise, sampling
 from warmkv.kernels.cuda.attention import TritonAttention
 from warmkv.kernels.cuda.flash import FlashAttention

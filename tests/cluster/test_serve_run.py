@@ -64,15 +64,17 @@ def test_the_chosen_device_is_logged_and_no_warning_is_given_on_loopback(server)
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads /proc")
-def test_only_replicas_load_torch(server):
-    loads_torch = {
-        process.cmdline()[0]: "libtorch" in Path(f"/proc/{process.pid}/maps").read_text()
-        for process in server.processes()
-        if process.cmdline()[0].startswith(("ray::ServeController", "ray::ProxyActor"))
-    }
-    assert list(loads_torch.values()) == [False, False]
-    for pid in server.engine_pids().values():
-        assert "libtorch" in Path(f"/proc/{pid}/maps").read_text()
+def test_of_rays_actors_only_the_engines_load_torch(server):
+    def loads_torch(kind):
+        return [
+            "libtorch" in Path(f"/proc/{process.pid}/maps").read_text()
+            for process in server.processes()
+            if process.cmdline()[0].startswith(f"ray::{kind}")
+        ]
+
+    assert loads_torch("ServeReplica:warmkv:Engine") == [True, True]
+    for kind in ("ServeController", "ProxyActor", "ServeReplica:warmkv:Ingress"):
+        assert loads_torch(kind) == [False]
 
 
 def test_killing_a_replica_changes_nothing_in_a_sampled_answer(server):

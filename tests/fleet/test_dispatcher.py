@@ -19,7 +19,7 @@ from warmkv.engine.model.checkpoint import Checkpoint
 SPEC = SimpleNamespace(
     checkpoint=Checkpoint("model", "a"), vocab_size=100, context_limit=4096, end_tokens=frozenset()
 )
-PROFILE = Profile(SPEC.checkpoint, "cpu", max_model_len=4096, kv_bytes_per_token=1000)
+PROFILE = Profile(SPEC.checkpoint, max_model_len=4096, kv_bytes_per_token=1000)
 
 
 class Fleet:

@@ -14,11 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from warmkv.cli.flags import add_setting_flags, given_settings
-from warmkv.collector import collector_paused
 from warmkv.deployments.api.keys import ApiKeys
 from warmkv.deployments.settings import RAY_ENVIRONMENT, ServerSettings
 from warmkv.engine.errors import StartupError
 from warmkv.engine.model.spec import ModelSpec
+from warmkv.gc_pause import collector_paused
 
 APP = "warmkv"
 DRAIN_S = 10.0

@@ -1,4 +1,4 @@
-"""Control of Python's garbage collector."""
+"""Pauses Python's garbage collector."""
 
 import gc
 from collections.abc import Iterator

@@ -53,7 +53,8 @@ class RayFleet:
         # The router shares the placer, so it must share the event loop. Starting it now, and not
         # at the first request, also tells the placer of the replicas.
         engine._init(_run_router_in_separate_loop=False)
-        self._engine = engine.options(method_name="generate")
+        # Over gRPC, Serve would learn that a replica has accepted a call only when the call ends.
+        self._engine = engine.options(method_name="generate", _by_reference=True)
 
     def stream(self, request: Request) -> AsyncGenerator[list[Update], None]:
         return self.metrics.streams.follow(request, self.dispatcher.stream(request))

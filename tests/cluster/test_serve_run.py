@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import openai
@@ -12,11 +13,12 @@ from tests.support.cluster import SMOL, cached_tokens, replica_of, serve_run, wa
 pytestmark = pytest.mark.cluster
 
 TOPICS = ["volcanoes", "the violin", "sourdough bread", "chess openings"]
+QUEUE_TIMEOUT_S = 10
 
 
 @pytest.fixture(scope="module")
 def server():
-    with serve_run() as running:
+    with serve_run(queue_timeout_s=QUEUE_TIMEOUT_S) as running:
         yield running
 
 
@@ -42,7 +44,7 @@ def test_the_official_client_streams_a_real_answer(server):
 def test_unrelated_chats_use_both_replicas_and_each_returns_to_its_own(server):
     first_turns = []
     for topic in TOPICS:
-        messages = [question(f"On {topic}. " + f"I would like to learn about {topic}. " * 8)]
+        messages = [question(f"On {topic}. " + f"I would like to learn about {topic}. " * 20)]
         first_turns.append((messages, *chat(server, messages)))
     assert {replica for _, replica, _ in first_turns} == set(server.engine_pids())
 
@@ -75,6 +77,18 @@ def test_of_rays_actors_only_the_engines_load_torch(server):
     assert loads_torch("ServeReplica:warmkv:Engine") == [True, True]
     for kind in ("ServeController", "ProxyActor", "ServeReplica:warmkv:Ingress"):
         assert loads_torch(kind) == [False]
+
+
+def test_an_answer_may_last_longer_than_the_deadline_for_its_start(server):
+    options = {"stream": True, "max_tokens": 96, "extra_body": {"ignore_eos": True}}
+    replica, stream = chat(server, [question("Count.")], **options)
+    pid = server.engine_pids()[replica]
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        time.sleep(QUEUE_TIMEOUT_S + 1)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert list(stream)[-1].choices[0].finish_reason == "length"
 
 
 def test_killing_a_replica_changes_nothing_in_a_sampled_answer(server):

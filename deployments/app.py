@@ -10,6 +10,7 @@ from ray.serve.exceptions import RayServeException
 
 from warmkv.deployments.autoscaling import SaturationPolicy
 from warmkv.deployments.controller import ENGINE, INGRESS
+from warmkv.deployments.imports import without_torch
 from warmkv.deployments.ingress import Ingress
 from warmkv.deployments.replica import Replica
 from warmkv.deployments.resources import divide
@@ -17,7 +18,6 @@ from warmkv.deployments.router import PrefixRouter
 from warmkv.deployments.settings import ServerSettings
 from warmkv.engine.errors import StartupError
 from warmkv.engine.model.spec import ModelSpec
-from warmkv.gc_pause import collector_paused
 
 # Serve queues in order of arrival, blind to tenants. Its limits are set out of reach, so that
 # requests wait in the ingress's waiting room and the engine's queue, which are fair.
@@ -31,7 +31,7 @@ _LOGGING = {"enable_access_log": False}
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """The `import_path` of a Serve config, whose `args` are the settings."""
-    with collector_paused():
+    with without_torch():
         from warmkv.engine.model.config import read_spec  # slow to import
 
     try:

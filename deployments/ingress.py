@@ -4,9 +4,7 @@ import asyncio
 import contextlib
 import ipaddress
 import logging
-import os
-import sys
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from typing import Any
 
 from fastapi import FastAPI, Response
@@ -20,6 +18,7 @@ from warmkv.deployments.api.keys import ApiKeys
 from warmkv.deployments.api.settings import API_KEYS_VARIABLE
 from warmkv.deployments.controller import ENGINE, deployment_states, http_host
 from warmkv.deployments.dispatcher import Dispatcher
+from warmkv.deployments.imports import without_torch
 from warmkv.deployments.logs import show_logs
 from warmkv.deployments.messages import Call
 from warmkv.deployments.metrics.ingress import IngressMetrics
@@ -30,7 +29,6 @@ from warmkv.deployments.settings import ServerSettings
 from warmkv.deployments.side_channel import ChannelError, SideChannel, replica_name
 from warmkv.engine.core.request import Request, Update
 from warmkv.engine.model.spec import ModelSpec
-from warmkv.gc_pause import collector_paused
 
 logger = logging.getLogger(__name__)
 
@@ -109,7 +107,7 @@ class Ingress:
         warn_if_open(await http_host(), settings)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        with collector_paused(), _torch_hidden():
+        with without_torch():
             from warmkv.deployments.api.routes import build_api  # slow, and needed only here
 
         fleet, count = self.fleet, self.fleet.metrics.requests.record
@@ -121,18 +119,6 @@ class Ingress:
             return Response(await fleet.scraper.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
         return app
-
-
-@contextlib.contextmanager
-def _torch_hidden() -> Iterator[None]:
-    """transformers imports torch whenever it finds it. A tokenizer needs none of that."""
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"
-    loaded = sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    try:
-        yield
-    finally:
-        if loaded is None:
-            del sys.modules["torch"]
 
 
 def warn_if_open(host: str, settings: ServerSettings) -> None:

@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from warmkv.engine.errors import StartupError
 from warmkv.engine.model.checkpoint import Checkpoint, read_json
-from warmkv.engine.model.formats import read_packing
 from warmkv.engine.model.options import require, unsupported
-from warmkv.engine.model.spec import ModelSpec
+from warmkv.engine.model.rope import read_scaling
+from warmkv.engine.model.spec import ModelSpec, Packing
 from warmkv.engine.settings import EngineSettings
 
 _QKV = ("q_proj", "k_proj", "v_proj")
@@ -67,18 +66,6 @@ _SIZES = (
     "num_attention_heads",
 )
 
-# Each scaling's parameters. Those whose frequencies move with a sequence's length ("dynamic",
-# "longrope") would make a cached key depend on what follows it.
-_ORIGINAL_LIMIT = "original_max_position_embeddings"
-_ROPE_PARAMETERS = {
-    "default": set(),
-    "linear": {"factor"},
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
-    "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "truncate", "finetuned"}
-    | {"mscale", "mscale_all_dim"},
-}
-_COMMON_ROPE_PARAMETERS = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
-
 
 def read_spec(settings: EngineSettings) -> ModelSpec:
     checkpoint = Checkpoint.find(settings.model, settings.revision)
@@ -102,13 +89,13 @@ def _describe(checkpoint: Checkpoint, path: Path) -> ModelSpec:
     # transformers fills in each family's defaults and brings old spellings up to date.
     config = AutoConfig.for_model(**written)
     head_size = _head_size(config)
-    frequencies, amplitude = _rope_scaling(config)
+    scaling = read_scaling(config.rope_parameters, head_size, config.max_position_embeddings)
     optional = [_BIAS_OPTIONS[option] for option in family.bias_options if getattr(config, option)]
     return ModelSpec(
         checkpoint=checkpoint,
         dtype=str(config.dtype or "float32").removeprefix("torch."),
         vocab_size=config.vocab_size,
-        context_limit=_context_limit(config),
+        context_limit=scaling.context_limit,
         end_tokens=_end_tokens(config, path.with_name("generation_config.json")),
         layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,
@@ -119,13 +106,13 @@ def _describe(checkpoint: Checkpoint, path: Path) -> ModelSpec:
         norm_epsilon=config.rms_norm_eps,
         rope_theta=config.rope_parameters["rope_theta"],
         tied_embeddings=config.tie_word_embeddings,
-        rope_frequencies=frequencies,
-        rope_amplitude=amplitude,
+        rope_speeds=scaling.speeds,
+        rope_amplitude=scaling.amplitude,
         biased=frozenset(family.always_biased).union(*optional),
         qk_norm=family.qk_norm,
         window=getattr(config, "sliding_window", None),
         windowed_layers=_windowed_layers(config),
-        packing=read_packing(written.get("quantization_config")),
+        packing=_packing(written.get("quantization_config")),
     )
 
 
@@ -169,26 +156,12 @@ def _head_size(config: PreTrainedConfig) -> int:
     return size
 
 
-def _rope_scaling(config: PreTrainedConfig) -> tuple[tuple[float, ...], float]:
-    rope = config.rope_parameters
-    require(rope, {"rope_type": list(_ROPE_PARAMETERS), "partial_rotary_factor": (None, 1)})
-    known = {*_COMMON_ROPE_PARAMETERS, _ORIGINAL_LIMIT, *_ROPE_PARAMETERS[rope["rope_type"]]}
-    require(rope, dict.fromkeys(rope.keys() - known, (None,)), "the RoPE parameter ")
-    if type(rope["rope_theta"]) not in (int, float) or not rope["rope_theta"] > 1:
-        raise unsupported("rope_theta", rope["rope_theta"], "a number above 1")
-    if rope["rope_type"] == "default":
-        return (), 1.0
-    frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-    return tuple(frequencies.tolist()), amplitude
+def _packing(quantization: dict[str, Any] | None) -> Packing | None:
+    if not quantization:
+        return None
+    from warmkv.engine.model.formats import read_packing  # imports torch
 
-
-def _context_limit(config: PreTrainedConfig) -> int:
-    rope = config.rope_parameters
-    limit: int = config.max_position_embeddings
-    if rope["rope_type"] == "yarn" and rope["factor"]:
-        # Qwen has its users add YaRN to a config and leave max_position_embeddings as it is.
-        return max(limit, int(rope["factor"] * rope[_ORIGINAL_LIMIT]))
-    return limit
+    return read_packing(quantization)
 
 
 def _windowed_layers(config: PreTrainedConfig) -> frozenset[int]:

@@ -122,11 +122,10 @@ class Decoder:
 
 def _rotation_table(spec: ModelSpec, positions: int) -> Tensor:
     """Computed in float32, as in training: more exact angles would be further from the model's."""
-    frequencies = torch.tensor(spec.rope_frequencies, dtype=torch.float32)
-    if not spec.rope_frequencies:
-        frequencies = 1 / spec.rope_theta ** (
-            torch.arange(0, spec.head_size, 2).float() / spec.head_size
-        )
+    exponents = torch.arange(0, spec.head_size, 2).float() / spec.head_size
+    frequencies = 1 / spec.rope_theta**exponents
+    if spec.rope_speeds:
+        frequencies *= torch.tensor(spec.rope_speeds)
     table = torch.outer(torch.arange(positions).float(), frequencies.repeat(2))
     cosines, sines = table.chunk(2, dim=1)
     cosines.cos_()

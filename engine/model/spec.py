@@ -31,7 +31,7 @@ class ModelSpec:
     norm_epsilon: float
     rope_theta: float
     tied_embeddings: bool
-    rope_frequencies: tuple[float, ...] = ()  # radians a position, where a scaling alters theta's
+    rope_speeds: tuple[float, ...] = ()  # what a scaling multiplies theta's frequencies by
     rope_amplitude: float = 1.0  # of the cosines and sines; YaRN raises it
     biased: frozenset[str] = frozenset()  # the projections with a bias, such as "q_proj"
     qk_norm: bool = False

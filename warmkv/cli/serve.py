@@ -15,6 +15,7 @@ import psutil
 
 from warmkv.cli.flags import add_setting_flags, given_settings
 from warmkv.deployments.api.keys import ApiKeys
+from warmkv.deployments.imports import without_torch
 from warmkv.deployments.settings import RAY_ENVIRONMENT, ServerSettings
 from warmkv.engine.errors import StartupError
 from warmkv.engine.model.spec import ModelSpec
@@ -35,6 +36,7 @@ _PRIVATE_CLUSTER = {
     "RAY_enable_timeline": "0",
     "RAY_event_stats": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # or it lists the log folder ten times a second
     # One node has no others to tell of its resources.
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_raylet_check_gc_period_milliseconds": "1000",
@@ -107,7 +109,8 @@ def _start(settings: ServerSettings, host: str, port: int) -> None:
 
 
 def _read_spec(settings: ServerSettings) -> ModelSpec:
-    from warmkv.engine.model.config import read_spec
+    with without_torch():
+        from warmkv.engine.model.config import read_spec
 
     return read_spec(settings)
 

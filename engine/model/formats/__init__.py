@@ -26,8 +26,6 @@ class PackedFormat(Protocol):
 PACKED_FORMATS: dict[str, PackedFormat] = {"awq": awq, "compressed-tensors": compressed_tensors}
 
 
-def read_packing(config: dict[str, Any] | None) -> Packing | None:
-    if not config:
-        return None
+def read_packing(config: dict[str, Any]) -> Packing:
     require(config, {"quant_method": list(PACKED_FORMATS)}, "quantization_config.")
     return PACKED_FORMATS[config["quant_method"]].read_config(config)

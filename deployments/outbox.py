@@ -5,6 +5,7 @@ So one message serves all of an ingress's streams, and carries several tokens of
 """
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
@@ -41,6 +42,7 @@ class Outbox:
         self._steps: deque[list[Update]] = deque()
         self._unstarted: set[str] = set()
         self._timer_is_set = False
+        self._stepped_at = time.monotonic()
 
     def open(self, request_id: str, ingress: str) -> asyncio.Future[Exception | None]:
         """Resolves to None once the ingress has the last update, or to why it never will."""
@@ -55,6 +57,8 @@ class Outbox:
 
     def deliver(self, updates: list[Update]) -> None:
         self._steps.append(updates)
+        now = time.monotonic()  # uvloop's own clock stands still while its thread sleeps
+        step_s, self._stepped_at = now - self._stepped_at, now
         urgent = [
             update.request_id
             for update in updates
@@ -65,11 +69,15 @@ class Outbox:
             self._events.call_soon_threadsafe(self._release, urgent)
         if len(urgent) < len(updates) and not self._timer_is_set:
             self._timer_is_set = True
-            due_at = self._events.time() + self._hold_s
-            self._events.call_soon_threadsafe(self._events.call_at, due_at, self._release_all)
+            # After a step that outlasts the hold, waiting would probably merge nothing.
+            due_at = now + self._hold_s if step_s < self._hold_s else now
+            self._events.call_soon_threadsafe(self._set_timer, due_at)
 
     def fail(self, error: Exception) -> None:
         self._events.call_soon_threadsafe(self._close_all, error)
+
+    def _set_timer(self, due_at: float) -> None:
+        self._events.call_later(due_at - time.monotonic(), self._release_all)
 
     def _release_all(self) -> None:
         self._timer_is_set = False  # first, so that a step which is missed here sets it again

@@ -1,6 +1,7 @@
 """How a replica's tokens are merged into messages."""
 
 import asyncio
+from unittest import mock
 
 from warmkv.deployments.outbox import HOLD_S, Outbox
 from warmkv.engine.core.request import Update
@@ -72,6 +73,17 @@ async def test_held_tokens_go_in_one_message_without_waiting_for_another_step():
         step(outbox, a=first, b=first)
         step(outbox, a=first + 1)
         assert await wire.next() == ("ingress", {"a": [first, first + 1], "b": [first]})
+
+
+async def test_tokens_are_not_held_after_a_step_too_slow_to_merge_with_the_next():
+    with mock.patch("warmkv.deployments.outbox.time") as clock:
+        clock.monotonic.return_value = 0
+        wire, outbox, _ = await started(NEVER_S, "a")
+        clock.monotonic.return_value = NEVER_S + 1
+        step(outbox, a=1)
+        assert await wire.next() == ("ingress", {"a": [1]})
+        step(outbox, a=2)
+        assert await wire.is_silent()
 
 
 async def test_a_slow_ingress_has_one_message_in_flight_and_delays_no_other():

@@ -189,7 +189,8 @@ def test_generated_requests_find_no_server_error(tiny, path, mode):
             case.body.pop("model", None)
             if case.body.get("max_tokens") is None:
                 case.body["max_tokens"] = 8
-        response = case.call(base_url=tiny.url, headers={"Authorization": f"Bearer {tiny.key}"})
+        headers = {"Authorization": f"Bearer {tiny.key}"}
+        response = case.call(base_url=tiny.url, headers=headers, timeout=240)
         case.validate_response(response, checks=[not_a_server_error])
         assert 'data: {"error"' not in response.text
         statuses.append(response.status_code)

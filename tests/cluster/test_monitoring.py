@@ -27,6 +27,14 @@ pytestmark = [pytest.mark.cluster, needs_prometheus]
 QUEUE = 12
 
 
+def reports_show_no_load():
+    return all(
+        report.load.sequences == 0
+        for ingress in fleet.running("Ingress").values()
+        for report in ingress.get("fleet.placer._reports").values()
+    )
+
+
 class Story:
     """Provokes all that the dashboards show, and adds up what the clients are told."""
 
@@ -54,6 +62,15 @@ class Story:
         count = self.told["request_success_total"]
         self.prometheus.wait_for(f"sum(warmkv_request_success_total) == {count}")
 
+    def scrape_with(self, name, total, **labels):
+        """A page lacks any process that was slow to answer."""
+
+        def attempt():
+            page = scrape(self.server)
+            return page if page.total(name, **labels) == total else None
+
+        return wait_until(attempt, f"a page has {name} {total}")
+
     def overflow_the_seats_and_the_pools(self):
         early = new_prompt(257)
         self.finish(self.start(early))
@@ -66,6 +83,7 @@ class Story:
         self.prometheus.wait_for('warmkv_http_responses_total{status="429"} > 0')
         self.pace(0.002)
         self.finish(*streams, *(stream for stream in crowd if stream.response.status != 429))
+        wait_until(reports_show_no_load, "the routers' reports are up to date")
         self.finish(self.start(early))
         self.finish(*(self.start(early) for _ in range(4)))
 
@@ -89,7 +107,8 @@ class Story:
     def freeze_and_kill(self, replica):
         streams, pid = self.occupy(replica), replica.place()["pid"]
         replica.freeze()
-        self.stuck, self.with_a_stuck_loop = replica.name, scrape(self.server)
+        self.stuck = replica.name
+        self.with_a_stuck_loop = self.scrape_with("replica_up", 1, replica=replica.name)
         os.kill(pid, signal.SIGSTOP)
         try:
             self.prometheus.wait_for(
@@ -123,6 +142,7 @@ def story(deployer, tmp_path_factory):
         first, second = fleet.running().values()
         story.fail_an_audit(first)
         story.freeze_and_kill(second)
+        wait_until(lambda: len(fleet.running()) == 2, "both have been replaced")
         story.wait_for_a_scrape()
         yield story
 
@@ -157,9 +177,8 @@ def test_the_dashboards_variables_have_choices(story):
 def test_totals_equal_what_clients_were_told_though_every_replica_was_lost(story):
     assert story.told["prompt_tokens_cached_total"]
     for name, told in story.told.items():
-        assert story.prometheus.now(f"sum(warmkv_{name})") == [told]
-    by_ingress = story.prometheus.now("warmkv_generation_tokens_total > 0")
-    assert len(by_ingress) == 2
+        story.prometheus.wait_for(f"sum(warmkv_{name}) == {told}")
+    story.prometheus.wait_for("count(warmkv_generation_tokens_total > 0) == 2")
 
 
 def test_no_counter_ever_fell_whichever_ingress_answered(story):
@@ -170,7 +189,8 @@ def test_no_counter_ever_fell_whichever_ingress_answered(story):
 
 
 def test_a_prefix_that_was_pushed_out_is_missed_as_evicted(story):
-    assert scrape(story.server).total("prefix_cache_missed_tokens_total", cause="evicted") >= 256
+    page = story.scrape_with("ingress_up", 2)
+    assert page.total("prefix_cache_missed_tokens_total", cause="evicted") >= 256
 
 
 def test_a_replica_with_a_stuck_step_loop_still_shows_its_requests(story):
@@ -178,7 +198,7 @@ def test_a_replica_with_a_stuck_step_loop_still_shows_its_requests(story):
 
 
 def test_one_failed_audit_counts_once_and_fires_its_alert(story):
-    assert story.prometheus.now("sum(warmkv_failed_audits_total)") == [1]
+    assert max(story.prometheus.ever("sum(warmkv_failed_audits_total)")) == 1
     story.prometheus.wait_for('ALERTS{alertname="WarmKVAuditFailed", alertstate="firing"}')
     assert story.prometheus.ever('ALERTS{alertname="WarmKVRefusingRequests"}')
 

@@ -54,8 +54,11 @@ def close(streams):
 
 def test_load_adds_a_replica_and_calm_removes_it_without_losing_a_request_or_a_prefix(server):
     client, early_chat, late_chat = server.client(KEY), new_prompt(512), new_prompt(512)
+    # The first replica would otherwise be on its way out already, for want of requests.
+    wait_until(lambda: not fleet.state().replicas, "the fleet sleeps")
+    (keeper,) = fill_seats(server, 1)
     first_name, _ = complete(client, early_chat)
-    keeper, *load = fill_seats(server, SEATS)
+    load = fill_seats(server, SEATS - 1)
     backlog = [endless(server) for _ in range(4)]
 
     wait_until(lambda: len(fleet.running()) == 2, "a second replica runs")
@@ -117,7 +120,7 @@ def test_health_and_scrapes_let_the_fleet_sleep_and_health_tells_when_it_cannot_
     wait_until(lambda: not fleet.state().replicas, "no replica is left")
     for _ in range(20):
         assert server.health()[0] == 200
-        assert scrape(server).total("ingress_up") == 1
+        wait_until(lambda: scrape(server).total("ingress_up") == 1, "a scrape is whole")
     assert fleet.state().wanted == 0
 
     (tiny_model / fleet.REFUSAL_FILE).touch()

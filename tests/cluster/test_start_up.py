@@ -13,9 +13,10 @@ from warmkv.cli.main import main
 pytestmark = pytest.mark.cluster
 
 
-def assert_ends(server, status):
+def assert_ends(server, status, within_s=PATIENCE_S):
+    """A process that Ray was just starting ends only once it has found the cluster gone."""
     assert server.process.wait(PATIENCE_S) == status
-    wait_until(lambda: not server.processes(), "no process is left", timeout_s=10)
+    wait_until(lambda: not server.processes(), "no process is left", within_s)
 
 
 def test_it_says_where_it_is_ready_and_sigterm_lets_a_stream_finish(tiny_model):
@@ -27,7 +28,7 @@ def test_it_says_where_it_is_ready_and_sigterm_lets_a_stream_finish(tiny_model):
         assert stream.read()
         server.process.terminate()
         assert stream.finish()[1] == "length"
-        assert_ends(server, 0)
+        assert_ends(server, 0, within_s=10)
 
 
 def test_ctrl_c_during_start_up_leaves_no_process(tiny_model):

@@ -1,6 +1,7 @@
 """Real servers for tests, each on a Ray cluster of its own that binds 127.0.0.1."""
 
 import contextlib
+import itertools
 import os
 import re
 import signal
@@ -33,9 +34,16 @@ def wait_until(condition, what, timeout_s=PATIENCE_S):
     return value
 
 
+# Below the range from which the system hands ports to Ray while a server starts, and apart from
+# those of other test processes.
+_PORTS = itertools.count(20_000 + os.getpid() % 100 * 100)
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    while True:
+        port = next(_PORTS)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 @contextlib.contextmanager
@@ -51,6 +59,8 @@ def ray_environment():
             "PYTHONUNBUFFERED": "1",
             "RAY_ADDRESS": "local",
             "RAY_TMPDIR": home,
+            "RAY_DASHBOARD_STARTUP_TIMEOUT_S": str(PATIENCE_S),
+            "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": str(PATIENCE_S),
             "RAY_DEDUP_LOGS": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -125,18 +135,6 @@ class Server(Endpoint):
                 if is_ours and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
-
-    def assert_clean(self):
-        """Wait until no replica has a request or a block in use, and audit each."""
-        raylet = next(process for process in self.processes() if process.name() == "raylet")
-        address = re.search(r"--gcs-address=(\S+)", " ".join(raylet.cmdline()))[1]
-        probe = subprocess.run(
-            [sys.executable, "-m", "tests.support.fleet"],
-            env=raylet.environ() | {"RAY_ADDRESS": address},
-            capture_output=True,
-            text=True,
-        )
-        assert probe.returncode == 0, probe.stderr
 
     def kill(self):
         for process in self.processes():

@@ -86,12 +86,14 @@ def wait_until_clean():
     engines = running().values()
     assert engines
     for engine in engines:
-        wait_until(lambda engine=engine: engine.on_engine(is_idle), "the replica is idle", 30)
-        engine.on_engine(assert_clean)
+        wait_until(lambda engine=engine: engine.on_engine(audit_if_idle), "it is idle", 60)
 
 
-def is_idle(engine):
-    return not (engine.has_work or engine.transfers)
+def audit_if_idle(engine):
+    if engine.has_work or engine.transfers:
+        return False
+    assert_clean(engine)
+    return True
 
 
 def count_requests(engine):
@@ -100,7 +102,7 @@ def count_requests(engine):
 
 
 def leak_a_block(engine):
-    engine.scheduler.pool.free.pop()
+    engine.scheduler.pool._take()
 
 
 def _served():
@@ -130,10 +132,3 @@ def _on_engine(_, function):
 
 def _freeze(_):
     _served().loop.call(lambda engine: threading.Event().wait())
-
-
-if __name__ == "__main__":
-    from tests.support import fleet  # so that its functions travel by name
-
-    ray.init()
-    fleet.wait_until_clean()

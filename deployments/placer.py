@@ -9,7 +9,7 @@ from warmkv.deployments.rules.report import Report
 from warmkv.deployments.rules.routing import Route, Router
 from warmkv.deployments.rules.transfers import plan_pull
 from warmkv.deployments.settings import ServerSettings
-from warmkv.deployments.transfer_limits import PULL_PLAN_S, plan_limits
+from warmkv.deployments.transfer_limits import pull_limits
 from warmkv.engine.core.request import TokenLimits
 from warmkv.engine.core.token_chain import TokenChain
 from warmkv.engine.model.spec import ModelSpec
@@ -93,7 +93,7 @@ class Placer:
         route = self._router.route(chain, reports, now)
         best = route.ranked[0]
         self._router.place(request.id, route, best, now)
-        limits = plan_limits(self._settings, self.profiles[best].kv_bytes_per_token, PULL_PLAN_S)
+        limits = pull_limits(self._settings, self.profiles[best].kv_bytes_per_token)
         call.pull = plan_pull(route, best, limits)
         self._on_route(call, route)
         return route.ranked

@@ -47,12 +47,12 @@ class ServerSettings(ApiSettings):
     )
     transfer_gb_per_s: float = setting(
         0.5,
-        "The speed at which KV is assumed to move between replicas.",
+        "The assumed speed of a pull, which is made only if it beats computing the prefix.",
         at_least=0.001,
         at_most=1e6,
     )
     transfer_max_gb: float = setting(
-        4.0,
+        128.0,
         "Most KV in one pull, hand-off or warm start. 0 moves none.",
         at_least=0,
         at_most=1e6,

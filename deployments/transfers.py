@@ -22,11 +22,11 @@ from warmkv.deployments.rules.transfers import (
 from warmkv.deployments.settings import ServerSettings
 from warmkv.deployments.side_channel import SideChannel, replica_name
 from warmkv.deployments.transfer_limits import (
-    BULK_DEADLINE_S,
-    BULK_PLAN_S,
+    HAND_OFF_DEADLINE_S,
     MAX_PULLS,
     PULL_DEADLINE_S,
-    plan_limits,
+    WARM_START_DEADLINE_S,
+    bulk_limits,
 )
 from warmkv.engine.core.request import Request
 from warmkv.engine.core.token_chain import TokenChain
@@ -53,7 +53,7 @@ class Transfers:
         self._loop = loop
         self._copier = copier
         self._reporter = reporter
-        self._bulk_limits = plan_limits(settings, copier.bytes_per_token, BULK_PLAN_S)
+        self._bulk_limits = bulk_limits(settings, copier.bytes_per_token)
         self._pulls: dict[asyncio.Task[None], TokenChain] = {}  # under way, for requests
         self.blocks_received = self.blocks_sent = 0
 
@@ -80,7 +80,7 @@ class Transfers:
         """Take the siblings' hottest prefixes."""
 
         async def take(sibling: str) -> None:
-            async with _best_effort(f"A warm start from {replica_name(sibling)}", BULK_DEADLINE_S):
+            async with _best_effort("A warm start from", sibling, WARM_START_DEADLINE_S):
                 chains = await self._ask(sibling, "hottest", await self._report(), len(siblings))
                 await self._pull(sibling, chains)
 
@@ -93,11 +93,11 @@ class Transfers:
         reports: dict[str, Report] = {}
 
         async def consult(sibling: str) -> None:
-            async with _best_effort(f"A hand-off to {replica_name(sibling)}", PULL_DEADLINE_S):
+            async with _best_effort("A hand-off to", sibling, PULL_DEADLINE_S):
                 reports[sibling] = await self._ask(sibling, "report")
 
         async def give(sibling: str, chains: list[TokenChain]) -> None:
-            async with _best_effort(f"A hand-off to {replica_name(sibling)}", BULK_DEADLINE_S):
+            async with _best_effort("A hand-off to", sibling, HAND_OFF_DEADLINE_S):
                 await self._ask(sibling, "accept", self._channel.address, chains)
                 logger.info("Handed %d prefixes to %s.", len(chains), replica_name(sibling))
 
@@ -124,7 +124,7 @@ class Transfers:
     async def _ask(self, sibling: str, question: str, *arguments: Any) -> Any:
         message = (self._copier.origin, question, *arguments)
         return await self._channel.ask(
-            sibling, "transfers.answer", *message, timeout_s=BULK_DEADLINE_S
+            sibling, "transfers.answer", *message, timeout_s=HAND_OFF_DEADLINE_S
         )
 
     async def _report(self) -> Report:
@@ -137,7 +137,7 @@ class Transfers:
         )
 
     async def _accept(self, leaver: str, chains: list[TokenChain]) -> None:
-        async with asyncio.timeout(BULK_DEADLINE_S):
+        async with asyncio.timeout(HAND_OFF_DEADLINE_S):  # also if the leaver is gone by then
             await self._pull(leaver, chains)
 
     async def _parcel(self, chain: TokenChain, start: int) -> Parcel | None:
@@ -149,24 +149,36 @@ class Transfers:
         return await self._loop.run(lambda engine: CachedPrefixes(engine.scheduler.pool))
 
     async def _pull_in_time(self, holder: str, chain: TokenChain) -> None:
-        async with _best_effort(f"A pull from {replica_name(holder)}", PULL_DEADLINE_S):
+        async with _best_effort("A pull from", holder, PULL_DEADLINE_S):
             await self._pull(holder, [chain])
 
     async def _pull(self, holder: str, chains: Iterable[TokenChain]) -> None:
         for chain in chains:
-            held = await self._copier.held_blocks(chain)
-            while held < len(chain.hashes):
-                parcel: Parcel | None = await self._ask(holder, "parcel", chain, held)
-                if parcel is None or not await self._copier.write(chain, parcel):
-                    break
-                self.blocks_received += parcel.stop - parcel.start
-                held = parcel.stop
+            parcel = await self._fetch(holder, chain, await self._copier.held_blocks(chain))
+            while parcel:
+                # The next one travels while this one is written.
+                following = asyncio.create_task(self._fetch(holder, chain, parcel.stop))
+                try:
+                    if not await self._copier.write(chain, parcel):
+                        break
+                    self.blocks_received += parcel.stop - parcel.start
+                    parcel = await following
+                finally:
+                    following.cancel()
+
+    async def _fetch(self, holder: str, chain: TokenChain, start: int) -> Parcel | None:
+        if start == len(chain.hashes):
+            return None
+        parcel: Parcel | None = await self._ask(holder, "parcel", chain, start)
+        return parcel
 
 
 @contextlib.asynccontextmanager
-async def _best_effort(what: str, deadline_s: float) -> AsyncIterator[None]:
+async def _best_effort(what: str, other: str, deadline_s: float) -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(deadline_s):
             yield
+    except TimeoutError:
+        logger.info("%s %s ended at its deadline.", what, replica_name(other))
     except Exception as error:
-        logger.warning("%s stopped early: %r", what, error)
+        logger.warning("%s %s stopped early: %r", what, replica_name(other), error)

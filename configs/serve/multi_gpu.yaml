@@ -33,5 +33,4 @@ applications:
       ingress_replicas: 4  # add more when these processes near a whole core each
       max_queued_requests: 2048
       downscale_delay_s: 300
-      transfer_gb_per_s: 4  # a guess: measure yours
-      transfer_max_gb: 32
+      transfer_gb_per_s: 4  # a guess: benchmarks/transfers.py measures yours

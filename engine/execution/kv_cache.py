@@ -41,8 +41,8 @@ class KVCache:
 
     def read(self, block_ids: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Copy blocks' keys and values to the host, each `[layers, blocks, ...]`."""
-        pages = list(block_ids)
-        return self.keys[:, pages].cpu(), self.values[:, pages].cpu()
+        pages = torch.tensor(block_ids, device=self.keys.device)
+        return self.keys.index_select(1, pages).cpu(), self.values.index_select(1, pages).cpu()
 
     def write(self, block_ids: Sequence[int], keys: Tensor, values: Tensor) -> None:
         pages = list(block_ids)

@@ -140,6 +140,20 @@ async def test_a_leaver_hands_its_prefixes_to_those_that_stay_and_answer(join):
     assert await stayer.answer(salt="tenant") == (WHOLE_BLOCKS, cold)
 
 
+async def test_a_hand_off_keeps_what_arrived_by_its_deadline(join, monkeypatch):
+    leaver, stayer = join("leaver"), join("stayer")
+    _, cold = await leaver.answer()
+
+    async def stall_after_two():
+        if leaver.parcels_sent == 2:
+            await asyncio.Future()
+
+    leaver.before_parcel = stall_after_two
+    monkeypatch.setattr(transfers, "HAND_OFF_DEADLINE_S", 3)
+    await leaver.transfers.hand_off(["stayer"])
+    assert await stayer.answer() == (160, cold)
+
+
 async def test_a_newcomer_takes_hot_prefixes_within_the_byte_limit(join):
     newcomer = join("newcomer")
     sibling = join("sibling", transfer_max_gb=100 * newcomer.copier.bytes_per_token / 1e9)

@@ -101,7 +101,7 @@ def test_a_malformed_row_is_reported_with_its_line_and_cause(simulate, tmp_path,
         ("--measure-from-s 9999", "between 'measure_from_s' and the end"),
         ("--measure-from-s 9 --measure-until-s 5", "'measure_from_s' and 'measure_until_s'"),
         ("--measure-until-s 1", "the end of 'warmup_share'"),
-        ("--chart nowhere/chart.png", "--chart"),
+        ("--chart nowhere/chart.png", "no folder nowhere"),
     ],
 )
 def test_a_bad_flag_is_named_before_any_run(simulate, trace, monkeypatch, flags, cause):

@@ -16,11 +16,11 @@ from warmkv.bench.measure import play, summarize
 from warmkv.bench.runs import Result, Run, load_run
 from warmkv.bench.table import print_comparison, print_run
 from warmkv.bench.workloads import WARM_UP, WORKLOADS, Workload
+from warmkv.cli.destinations import check_destinations
 from warmkv.cli.flags import add_setting_flags, given_settings
 from warmkv.cli.main import CommandError
 from warmkv.engine.settings import Settings, setting
 
-CHART_SUFFIXES = (".png", ".svg", ".pdf")
 STANDARD_OUTPUT = Path("-")
 MAX_TOKENS = 2**20
 
@@ -81,7 +81,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     try:
-        _check_destinations(arguments.output, arguments.chart)
+        check_destinations(arguments.output, arguments.chart)
         runs = _compare(arguments) if arguments.compare else [asyncio.run(_measure(arguments))]
         if arguments.chart:
             from warmkv.bench.chart import draw  # matplotlib is slow to import
@@ -89,17 +89,6 @@ def run(arguments: argparse.Namespace) -> None:
             draw(runs, arguments.chart)
     except (BenchError, OSError) as error:
         raise CommandError(str(error)) from None
-
-
-def _check_destinations(output: Path | None, chart: Path | None) -> None:
-    """Fails now, and not after minutes of measuring."""
-    if chart and chart.suffix.lower() not in CHART_SUFFIXES:
-        raise BenchError(f"--chart must end in one of {', '.join(CHART_SUFFIXES)}.")
-    for path in (output, chart):
-        if path and path.is_dir():
-            raise BenchError(f"Cannot write {path}: it is a folder.")
-        if path and not path.parent.is_dir():
-            raise BenchError(f"Cannot write {path}: there is no folder {path.parent}.")
 
 
 def _compare(arguments: argparse.Namespace) -> list[Run]:

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from tqdm import tqdm
 
+from warmkv.cli.destinations import check_destinations
 from warmkv.cli.flags import add_setting_flags, given_settings
 from warmkv.cli.main import CommandError
 from warmkv.deployments.simulation.fleet import simulate
@@ -15,8 +16,6 @@ from warmkv.deployments.simulation.policies import POLICIES
 from warmkv.deployments.simulation.results import Figures, measured_window, summarize
 from warmkv.deployments.simulation.settings import SimulationSettings
 from warmkv.deployments.simulation.trace import TraceError, read_trace
-
-CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,10 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     settings = SimulationSettings.parse(given_settings(arguments, SimulationSettings))
     chart: Path | None = arguments.chart
-    if chart and not (chart.suffix.lower() in CHART_SUFFIXES and chart.parent.is_dir()):
-        raise CommandError(
-            f"--chart needs a file in an existing folder, ending in {', '.join(CHART_SUFFIXES)}."
-        )
+    check_destinations(chart=chart)
     try:
         pool_tokens = settings.pool_blocks * settings.block_size
         trace = read_trace(arguments.trace, settings.block_size, pool_tokens)

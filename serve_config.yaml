@@ -17,8 +17,8 @@ controller_options:
       RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
       RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
       RAY_SERVE_FREEZE_GC_ON_STARTUP: "1"
-      # Room for a large response.
-      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "67108864"
+      # Room for a response with millions of logprobs.
+      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824"
       # A frozen replica's streams move on at once, without waiting for it to drain.
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
 

@@ -19,6 +19,7 @@ from warmkv.deployments.rules.scaling import replica_pressure
 from warmkv.deployments.settings import ServerSettings
 from warmkv.deployments.side_channel import ChannelError, SideChannel
 from warmkv.deployments.transfers import Transfers
+from warmkv.engine.async_engine import constraint_of
 from warmkv.engine.core.engine import Engine
 from warmkv.engine.core.request import Request, Update
 from warmkv.engine.core.scheduler import Scheduler
@@ -146,9 +147,7 @@ class Replica:
         self._engine_metrics.observe(plan, seconds)
 
     async def _add(self, request: Request) -> None:
-        constraint = None
-        if request.grammar is not None:
-            constraint = await asyncio.to_thread(self._compile_grammar, request.grammar)
+        constraint = await constraint_of(request, self._compile_grammar)
 
         def add(engine: Engine) -> None:
             self._reporter.acknowledge(request.id)

@@ -8,11 +8,19 @@ from warmkv.engine.core.request import Request, Update
 from warmkv.engine.core.sequence import Constraint
 from warmkv.engine.loop import EngineFailedError, EngineLoop
 
+CompileGrammar = Callable[[str, str], Constraint]  # takes a grammar and a tenant
+
+
+async def constraint_of(request: Request, compile_grammar: CompileGrammar) -> Constraint | None:
+    if request.grammar is None:
+        return None
+    return await asyncio.to_thread(compile_grammar, request.grammar, request.tenant)
+
 
 class AsyncEngine:
     """Create it on the event loop that uses it."""
 
-    def __init__(self, engine: Engine, compile_grammar: Callable[[str], Constraint]) -> None:
+    def __init__(self, engine: Engine, compile_grammar: CompileGrammar) -> None:
         events = asyncio.get_running_loop()
         self._compile_grammar = compile_grammar
         # An inbox holds at most its request's answer.
@@ -27,9 +35,7 @@ class AsyncEngine:
         self.loop = EngineLoop(engine, deliver, on_failure)
 
     async def stream(self, request: Request) -> AsyncGenerator[list[Update], None]:
-        constraint = None
-        if request.grammar is not None:
-            constraint = await asyncio.to_thread(self._compile_grammar, request.grammar)
+        constraint = await constraint_of(request, self._compile_grammar)
         inbox = self._inboxes[request.id] = asyncio.Queue()
         try:
             await self.loop.run(lambda engine: engine.scheduler.add(request, constraint))

@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from warmkv.engine.errors import RequestError
 from warmkv.engine.model.spec import ModelSpec
 
-CACHED_GRAMMARS = 16
+CACHED_GRAMMARS = 32
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the answer so far
 # llguidance recurses along a schema's `$ref`s, and an overflow would end the whole process.
 _STACK_BYTES = 2**29  # only what is used takes memory
@@ -48,16 +48,19 @@ class GrammarCompiler:
         self._spec = spec
         self._compile_once = lru_cache(CACHED_GRAMMARS)(self._compile)
 
-    def __call__(self, grammar: str) -> GrammarConstraint:
-        """May take long, so call it on a thread. Raises `RequestError` for a bad grammar."""
-        return GrammarConstraint(self._compile_once(grammar).deep_copy(), self._spec)
+    def __call__(self, grammar: str, tenant: str = "") -> GrammarConstraint:
+        """May take long, so call it on a thread. Raises `RequestError` for a bad grammar.
+
+        Tenants share nothing here, or a quick answer would betray another's schema.
+        """
+        return GrammarConstraint(self._compile_once(grammar, tenant).deep_copy(), self._spec)
 
     @cached_property
     def vocabulary(self) -> LLTokenizer:
         source = (self._spec.checkpoint.folder() / "tokenizer.json").read_text("utf-8")
         return LLTokenizer(source, eos_token=sorted(self._spec.end_tokens) or None)
 
-    def _compile(self, grammar: str) -> LLMatcher:
+    def _compile(self, grammar: str, _tenant: str) -> LLMatcher:
         def build() -> LLMatcher:
             matcher = LLMatcher(self.vocabulary, grammar, log_level=0, limits=_LIMITS)
             matcher.compute_bitmask()  # the first can take seconds, so the step loop is spared it

@@ -46,7 +46,7 @@ spec:
                 - {name: RAY_SERVE_CONTROL_LOOP_INTERVAL_S, value: "0.5"}
                 - {name: RAY_SERVE_METRICS_EXPORT_INTERVAL_MS, value: "2000"}
                 - {name: RAY_SERVE_FREEZE_GC_ON_STARTUP, value: "1"}
-                - {name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "67108864"}
+                - {name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "1073741824"}
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
               resources:
                 limits: {cpu: 4, memory: 16Gi}

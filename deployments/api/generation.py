@@ -16,7 +16,8 @@ from warmkv.engine.text.answer import Piece
 DONE = b"data: [DONE]\n\n"
 
 # ASCII only: some clients would split a line at U+2028 or U+0085.
-encode_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
+encode_json = _ENCODER.encode
 
 
 def event(data: Json) -> bytes:
@@ -24,13 +25,14 @@ def event(data: Json) -> bytes:
 
 
 class Generation:
-    """Use `whole` or `events`, once. Cancelling or closing either ends every choice's work."""
+    """Ask for one form of the response, once. Cancelling or closing it ends every choice's work."""
 
     def __init__(self, job: Job, fleet: Fleet, outcome: Outcome) -> None:
         self._job = job
         self._fleet = fleet
         self._outcome = outcome
         self._created = int(time.time())
+        self._may_be_large = job.choices[0].request.params.logprobs is not None
         # Bounded, so that a slow reader gets merged pieces and not a backlog of small ones.
         self._ready: asyncio.Queue[tuple[Choice, Piece] | Exception]
         self._ready = asyncio.Queue(len(job.choices))
@@ -47,11 +49,17 @@ class Generation:
                 async for batch, _ in batches:
                     for choice, piece in batch:
                         pieces[choice.index].append(piece)
-            is_small = choices[0].request.params.logprobs is None
-            entries = build() if is_small else await asyncio.to_thread(build)
+            entries = await asyncio.to_thread(build) if self._may_be_large else build()
         finally:
             self._record()
         return self._head(choices[0].whole_object) | {"choices": entries, "usage": self._usage()}
+
+    async def whole_text(self) -> str:
+        response = await self.whole()
+        if not self._may_be_large:
+            return encode_json(response)
+        # Slower, but the encoder in C would keep the GIL, and stop all streams for seconds.
+        return await asyncio.to_thread("".join, _ENCODER.iterencode(response))
 
     async def events(self) -> AsyncGenerator[tuple[bytes, bool], None]:
         """Yields all the events that are ready, and whether they are the last."""

@@ -75,9 +75,9 @@ class ServedModel:
         calls, thinking = self._allowed_calls(body), self._thinking(body, text)
         must_call = calls is not None and body.tool_choice != "auto"
         schema = None if must_call else _schema(body)
-        grammar = (
-            self._grammar(schema, calls, thinking) if must_call or schema is not None else None
-        )
+        grammar = None
+        if must_call or schema is not None:
+            grammar = self._grammar(outcome.tenant, schema, calls, thinking)
         params = self._params(
             body,
             max_tokens=body.max_completion_tokens or body.max_tokens,
@@ -114,7 +114,7 @@ class ServedModel:
         )
         self._check_streams(len(given) * body.n)
         schema = _schema(body)
-        grammar = None if schema is None else self._grammar(schema, None, "never")
+        grammar = None if schema is None else self._grammar(outcome.tenant, schema, None, "never")
         prompts = [
             self._encode(one, body.add_special_tokens) if isinstance(one, str) else token_array(one)
             for one in given
@@ -197,12 +197,14 @@ class ServedModel:
         is_over = end.endswith(THINK_CLOSE) or body.continue_final_message
         return "optional" if self._template.may_think and not is_over else "never"
 
-    def _grammar(self, schema: Schema | None, calls: Calls | None, thinking: Thinking) -> str:
+    def _grammar(
+        self, tenant: str, schema: Schema | None, calls: Calls | None, thinking: Thinking
+    ) -> str:
         grammar = reply_grammar(self._tokenizer, schema, calls, thinking)
         try:
             if len(grammar) > MAX_GRAMMAR_CHARS:
                 raise RequestError(f"Schemas may have {MAX_GRAMMAR_CHARS} characters in all.")
-            self._tokenizer.grammars(grammar)
+            self._tokenizer.grammars(grammar, tenant)
         except RequestError as error:
             param = "tools" if schema is None else "response_format"
             raise RequestError(f"{param}: {error}", param) from None

@@ -7,7 +7,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from warmkv.deployments.api.gate import ClientLeftError
-from warmkv.deployments.api.generation import Generation, encode_json
+from warmkv.deployments.api.generation import Generation
 
 # A client that reads nothing for this long has left. Only Ray's direct ingress lets a send wait:
 # behind its proxy, the rest of the answer is buffered.
@@ -51,7 +51,7 @@ class GenerationResponse(Response):
             watch.cancel()
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = encode_json(await self._generation.whole())
+        body = await self._generation.whole_text()
         self._is_complete = True
         await Response(body, media_type="application/json")(scope, receive, send)
 

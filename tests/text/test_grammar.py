@@ -6,9 +6,11 @@ import json
 import subprocess
 import sys
 from array import array
+from unittest import mock
 
 import jsonschema
 import pytest
+from llguidance import LLMatcher
 
 from tests.support.api import WEATHER
 from tests.support.chat_model import save_chat_model
@@ -91,6 +93,14 @@ def test_a_schema_holds_through_preemption_and_a_resume_at_any_token(folder):
     assert engine.scheduler.preemptions
     for done in range(1, len(alone[0])):
         assert run(dataclasses.replace(requests[0], output=tuple(alone[0][:done]))) == alone[:1]
+
+
+def test_a_grammar_is_compiled_once_for_each_tenant(smol):
+    grammar = reply_grammar(smol, {"enum": ["a secret"]}, None)
+    with mock.patch("warmkv.engine.grammar.LLMatcher", wraps=LLMatcher) as compilations:
+        for tenant in "abab":
+            smol.grammars(grammar, tenant)
+    assert compilations.call_count == 2
 
 
 def test_an_output_outside_its_grammar_fails_without_quoting_it(smol):

@@ -41,10 +41,10 @@ class RayFleet:
     ) -> None:
         self._may_sleep = settings.min_replicas == 0
         self._app = engine.app_name
-        self._recalls: set[asyncio.Task[None]] = set()
+        self._messages: set[asyncio.Task[None]] = set()
         self.channel = SideChannel(self)
         streams = StreamMetrics(settings)
-        self.placer = Placer(settings, spec, self._share_backlogs, streams.routed)
+        self.placer = Placer(settings, spec, self._share_backlogs, self._see_off, streams.routed)
         self.dispatcher = Dispatcher(settings, self.placer, self._generate, self.channel.address)
         self.metrics = IngressMetrics(self.channel, self.dispatcher, streams)
         self.scraper = Scraper(settings, self.channel, lambda: deployment_states(self._app))
@@ -87,13 +87,20 @@ class RayFleet:
         """Requests queue in the replicas, so new ones would idle beside the old ones' queues."""
         for replica, backlog in self.dispatcher.backlogs().items():
             if newest := backlog[len(backlog) - int(len(backlog) * share) :]:
-                task = asyncio.create_task(self._recall(replica, newest))
-                self._recalls.add(task)
-                task.add_done_callback(self._recalls.discard)
+                self._notify(replica, "give_back", newest)
 
-    async def _recall(self, replica: str, attempts: list[str]) -> None:
-        with contextlib.suppress(ChannelError):  # then they stay where they are
-            await self.channel.ask(replica, "give_back", attempts)
+    def _see_off(self, replica: str) -> None:
+        """Serve would tell a leaving replica only after its last stream, minutes later."""
+        self._notify(replica, "hand_off_if_leaving")
+
+    def _notify(self, replica: str, method: str, *arguments: Any) -> None:
+        async def send() -> None:
+            with contextlib.suppress(ChannelError):  # nothing depends on its arrival
+                await self.channel.ask(replica, method, *arguments)
+
+        task = asyncio.create_task(send())
+        self._messages.add(task)
+        task.add_done_callback(self._messages.discard)
 
 
 @serve.ingress()

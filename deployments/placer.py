@@ -28,12 +28,16 @@ class Placer:
         settings: ServerSettings,
         spec: ModelSpec,
         on_growth: Callable[[float], None],
+        on_departure: Callable[[str], None],
         on_route: Callable[[Call, Route], None] = lambda call, route: None,
     ) -> None:
-        """`on_growth` receives the share of the replicas that have just joined."""
+        """`on_growth` receives the share of the replicas that have just joined, and
+        `on_departure` the address of each that takes no more requests.
+        """
         assert settings.block_size
         self._settings = settings
         self._on_growth = on_growth
+        self._on_departure = on_departure
         self._on_route = on_route
         self._block_size = settings.block_size
         self._spec = spec
@@ -68,6 +72,8 @@ class Placer:
             self.limits = self._limits(min(it.max_model_len for it in self.profiles.values()))
         if newcomers := self.profiles.keys() - known:
             self._on_growth(len(newcomers) / len(self.profiles))
+        for address in known - self.profiles.keys():
+            self._on_departure(address)
 
     def suspect(self, address: str) -> None:
         """Keep requests from a replica that lost one. Its cache would attract the retry."""

@@ -1,6 +1,7 @@
 """The Engine deployment: one engine, its step loop, and its links to the rest of the fleet."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ray import serve
 
 from warmkv.deployments.api.contract import OverloadedError, UnavailableError
-from warmkv.deployments.controller import ENGINE, deployment_states
+from warmkv.deployments.controller import ENGINE, DeploymentState, deployment_states
 from warmkv.deployments.logs import show_logs
 from warmkv.deployments.messages import Call, GivenBackError, Profile
 from warmkv.deployments.metrics.engine import EngineMetrics
@@ -41,6 +42,7 @@ class Replica:
 
     stuck_after_s = STUCK_AFTER_S
     _is_serving = False
+    _hand_off: asyncio.Task[None] | None = None
 
     async def __init__(self, settings: ServerSettings, spec: ModelSpec) -> None:  # type: ignore[misc]
         # This brings in torch, which the processes that merely name this class can do without.
@@ -117,6 +119,12 @@ class Replica:
         for request_id in await self._never_ran(request_ids):
             self._outbox.close(request_id, GivenBackError())
 
+    async def hand_off_if_leaving(self) -> None:
+        """An ingress no longer sees this replica, which can also be a passing state."""
+        engines = await self._engines()
+        if engines and engines.replicas.get(self.channel.address) == "STOPPING":
+            await self._hand_off_once()
+
     async def check_health(self) -> None:
         try:
             self.loop.check_health()
@@ -140,7 +148,15 @@ class Replica:
         """Serve awaits this once the replica's requests have ended."""
         if self._is_serving:
             self._is_serving = False
-            await self.transfers.hand_off(await self._siblings())
+            await self._hand_off_once()
+
+    async def _hand_off_once(self) -> None:
+        async def hand_off() -> None:
+            with contextlib.suppress(EngineFailedError):  # then its cache is not to be trusted
+                await self.transfers.hand_off(await self._siblings())
+
+        self._hand_off = self._hand_off or asyncio.create_task(hand_off())
+        await self._hand_off
 
     def _observe(self, plan: list[Chunk], seconds: float) -> None:
         self._reporter.observe(plan, seconds)
@@ -167,11 +183,14 @@ class Replica:
 
     async def _siblings(self) -> list[str]:
         """The other replicas that take traffic: neither starting nor leaving."""
-        try:
-            engines = (await deployment_states(self._app)).get(ENGINE)
-        except ChannelError:
-            return []
+        engines = await self._engines()
         return [it for it in engines.running if it != self.channel.address] if engines else []
+
+    async def _engines(self) -> DeploymentState | None:
+        try:
+            return (await deployment_states(self._app)).get(ENGINE)
+        except ChannelError:
+            return None
 
 
 def has_not_begun(scheduler: Scheduler, request: Request) -> bool:

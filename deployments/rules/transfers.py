@@ -15,7 +15,7 @@ from warmkv.engine.core.token_chain import TokenChain
 PULL_ADVANTAGE = 2  # a pull must be this many times quicker, since it may find the prefix gone
 HOT_USES = 3  # holders, or branches, that make a prefix a shared one
 MAX_PREFIXES = 1024
-HAND_OFF_SHARE = 2 / 3  # of a fair share
+HAND_OFF_SHARE = 0.5  # of a fair share
 JOIN_POOL_SHARE = 0.5
 
 
@@ -67,7 +67,8 @@ class CachedPrefixes:
         holders_past = {self._contents[block].parent: block.holders for block in hot}
         shared = [it for it in hot if it.children > 1 or holders_past.get(it) != it.holders]
         shared.sort(key=lambda block: max(block.holders, block.children), reverse=True)
-        leaves = [block for block in reversed(pool.cached) if not block.children]
+        in_use = [it for it in self._contents if 0 < it.holders < HOT_USES]
+        leaves = [block for block in (*in_use, *reversed(pool.cached)) if not block.children]
         self._ends = (shared + leaves)[:MAX_PREFIXES]
 
     def __iter__(self) -> Iterator[TokenChain]:

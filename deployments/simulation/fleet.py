@@ -16,7 +16,6 @@ from warmkv.engine.core.request import Request, Update
 from warmkv.engine.core.sampling_params import SamplingParams
 from warmkv.engine.core.token_chain import TokenChain
 
-DRAIN_POLL_S = 0.1
 REQUESTS_PER_SEAT = 2  # any more wait unrouted, which keeps an overloaded run quick
 
 
@@ -137,9 +136,7 @@ class Fleet:
             self._dispatch()
 
     def _leave(self, leaver: Replica) -> Process:
-        yield DRAIN_POLL_S
-        while leaver.requests:
-            yield DRAIN_POLL_S
+        yield self._settings.report_delay_s  # the routers tell it that it is leaving
         if self._policy.moves_kv:
             stayers, prefixes = dict(self._serving), CachedPrefixes(leaver.scheduler.pool)
             reports = {name: stayer.reporter.report() for name, stayer in stayers.items()}

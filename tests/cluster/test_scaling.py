@@ -58,6 +58,7 @@ def test_load_adds_a_replica_and_calm_removes_it_without_losing_a_request_or_a_p
     wait_until(lambda: not fleet.state().replicas, "the fleet sleeps")
     (keeper,) = fill_seats(server, 1)
     first_name, _ = complete(client, early_chat)
+    first = fleet.running()[first_name]
     load = fill_seats(server, SEATS - 1)
     backlog = [endless(server) for _ in range(4)]
 
@@ -74,6 +75,8 @@ def test_load_adds_a_replica_and_calm_removes_it_without_losing_a_request_or_a_p
 
     close(load + backlog)
     wait_until(lambda: fleet.state().replicas[second.address] == "STOPPING", "it is removed")
+    wait_until(lambda: first.get("transfers.blocks_received") >= 512 // 16, "it hands over")
+    assert second.on_engine(fleet.count_requests) == (1, 0)  # while its stream goes on
     second.set("step_s", 0)
     assert draining.finish()[2]["completion_tokens"] == 400
     wait_until(lambda: len(fleet.state().replicas) == 1, "it has left")

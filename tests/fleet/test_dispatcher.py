@@ -25,8 +25,8 @@ PROFILE = Profile(SPEC.checkpoint, max_model_len=4096, kv_bytes_per_token=1000)
 class Fleet:
     def __init__(self, replicas="abcde", **settings):
         settings = ServerSettings(block_size=16, **settings)
-        self.growth = []
-        self.placer = Placer(settings, SPEC, self.growth.append)
+        self.growth, self.departures = [], []
+        self.placer = Placer(settings, SPEC, self.growth.append, self.departures.append)
         self.placer.update(dict.fromkeys(replicas, (PROFILE, None)))
         self.dispatcher = Dispatcher(settings, self.placer, self._generate, "ingress")
         self._attempts = asyncio.Queue()
@@ -174,8 +174,8 @@ def test_the_context_limit_is_learnt_from_the_smallest_pool_and_outlasts_the_rep
     assert Fleet("", kv_cache_tokens=1000).placer.limits.max_model_len == 992
 
 
-def test_only_newcomers_count_as_growth():
+def test_newcomers_and_leavers_are_each_noticed_once():
     fleet = Fleet("a")
-    for replicas in ("a", "abcd", "abc"):
+    for replicas in ("a", "abcd", "abc", "abc"):
         fleet.placer.update(dict.fromkeys(replicas, (PROFILE, None)))
-    assert fleet.growth == [1, 0.75]
+    assert (fleet.growth, fleet.departures) == ([1, 0.75], ["d"])

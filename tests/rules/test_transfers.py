@@ -61,6 +61,15 @@ def test_shared_prefixes_go_first_then_the_latest_and_no_block_goes_twice():
     assert sum(move.tokens for move in moves) == len(leaver.pool.index) * BLOCK
 
 
+def test_the_prompt_of_a_running_request_goes_before_idle_ones():
+    idle, running = distinct_tokens(64), distinct_tokens(64)
+    leaver = replica_with([idle])
+    leaver.add(make_request(running, max_tokens=9))
+    leaver.step()
+    moves = hand_off(leaver, {"a": ReportingReplica()})
+    assert [list(move.chain.tokens) for move in moves] == [running, idle]
+
+
 def test_a_prefix_goes_to_whoever_has_most_of_it_and_not_at_all_if_somebody_has_all():
     partly, wholly = distinct_tokens(320), distinct_tokens(320)
     stayers = {"a": replica_with([wholly]), "b": replica_with([partly[:160]])}
@@ -73,10 +82,8 @@ def test_full_stayers_each_give_up_only_a_small_share_of_their_pool():
         return replica_with([distinct_tokens(160) for _ in range(9)], blocks=90)
 
     moves = hand_off(full(), {"a": full(), "b": full()})
-    assert (
-        sorted((move.receiver, move.tokens) for move in moves)
-        == [("a", 160)] * 2 + [("b", 160)] * 2
-    )
+    gifts = [(move.receiver, move.tokens) for move in moves]
+    assert gifts == [("a", 160), ("b", 160), ("a", 80), ("b", 80)]
 
 
 @pytest.mark.parametrize("changes", [{"max_bytes": 410_000}, {"max_s": 0.3041}])

@@ -5,12 +5,13 @@ match by a block or two, and never understates one.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_hexdigest
 
 HASHES_PER_WORD = 4  # under 1% of probes are false positives
 MAX_SUMMARY_BYTES = 256 * 1024  # from 131,072 blocks on, false positives grow instead
@@ -54,7 +55,11 @@ class Query:
 
 @dataclass(frozen=True, slots=True)
 class CacheSummary:
-    words: bytes = field(default=bytes(_WORD.itemsize), repr=False)
+    words: bytes = bytes(_WORD.itemsize)
+
+    def __repr__(self) -> str:
+        """Ray Serve broadcasts a report only when its text has changed."""
+        return f"CacheSummary({xxh3_64_hexdigest(self.words)})"
 
     @classmethod
     def of(cls, *groups: Collection[int]) -> Self:

@@ -37,3 +37,10 @@ def test_one_false_positive_far_down_a_prompt_is_no_match(stray):
 def test_nothing_matches_an_empty_summary_and_an_empty_chain_matches_nothing():
     (prompt,) = chains(1, 8)
     assert CacheSummary.of().match(prompt) == CacheSummary.of(prompt).match([]) == 0
+
+
+def test_the_text_by_which_ray_compares_reports_is_short_and_follows_the_contents():
+    one, other = chains(2, 4096)
+    text = repr(CacheSummary.of(one))
+    assert text == repr(CacheSummary.of(one)) != repr(CacheSummary.of(other))
+    assert len(text) < 100

@@ -20,6 +20,7 @@ from warmkv.engine.errors import RequestError
 logger = logging.getLogger(__name__)
 
 MAX_LOST_REPLICAS = 3  # so a request that kills its replica kills no more than this many
+RESUME_TIMEOUT_S = 600.0  # at least: a replacement may first have to download the model
 
 # Runs a call on some replica. It ends when the call does, with the reason if there is no answer.
 Generate = Callable[[Call], Awaitable[Exception | None]]
@@ -102,7 +103,8 @@ class Dispatcher:
         task = asyncio.create_task(self._call(call, inbox), context=contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        deadline = asyncio.get_running_loop().call_later(self._timeout_s, self._expire, call, inbox)
+        wait_s = max(self._timeout_s, RESUME_TIMEOUT_S) if request.output else self._timeout_s
+        deadline = asyncio.get_running_loop().call_later(wait_s, self._expire, call, inbox, wait_s)
         try:
             while not finished:
                 delivery = await inbox.get()
@@ -135,9 +137,9 @@ class Dispatcher:
         if self._unanswered.pop(request.id, None):
             self.waiting_room.leave(request.tenant, request.id)
 
-    def _expire(self, call: Call, inbox: Inbox) -> None:
+    def _expire(self, call: Call, inbox: Inbox, waited_s: float) -> None:
         if not call.acceptance:
-            inbox.put_nowait(UnavailableError(f"No replica was ready in {self._timeout_s:g} s."))
+            inbox.put_nowait(UnavailableError(f"No replica was ready in {waited_s:g} s."))
 
     def _note_loss(self, call: Call, error: Exception, losses: int) -> None:
         cause = str(error).partition("\n")[0]

@@ -110,6 +110,12 @@ async def test_a_wait_for_a_replica_has_a_deadline():
     assert not len(fleet.dispatcher.waiting_room)
 
 
+async def test_an_answer_that_has_begun_waits_longer_for_a_replica(monkeypatch):
+    monkeypatch.setattr("warmkv.deployments.dispatcher.RESUME_TIMEOUT_S", 0.05)
+    with pytest.raises(UnavailableError, match=r"ready in 0\.05 s"):
+        await Fleet("", queue_timeout_s=0.01).start(output=[1])
+
+
 async def test_giving_up_cancels_the_call_and_frees_the_seat():
     fleet = Fleet()
     answer = fleet.start()

@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,6 +25,7 @@ from warmkv.gc_pause import collector_paused
 APP = "warmkv"
 DRAIN_S = 10.0
 POLL_S = 0.2
+CONTROLLER_PATIENCE_S = 120.0  # loading a large model can stall the whole machine
 
 _PRIVATE_CLUSTER = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -118,15 +120,23 @@ def _read_spec(settings: ServerSettings) -> ModelSpec:
 async def _until_running() -> None:
     """Ends at the first failure, where Serve itself would try again and again."""
     from warmkv.deployments.controller import deployment_states
+    from warmkv.deployments.side_channel import ChannelError
 
+    answered_at = time.monotonic()
     while True:
-        states = (await deployment_states(APP)).values()
+        await asyncio.sleep(POLL_S)
+        try:
+            states = (await deployment_states(APP)).values()
+        except ChannelError as error:
+            if time.monotonic() - answered_at > CONTROLLER_PATIENCE_S:
+                raise StartupError(str(error)) from error
+            continue
+        answered_at = time.monotonic()
         for state in states:
             if state.failure:
                 raise StartupError(state.failure)
         if states and all(len(state.running) >= state.wanted for state in states):
             return
-        await asyncio.sleep(POLL_S)
 
 
 def _drain() -> None:

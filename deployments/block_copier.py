@@ -36,7 +36,8 @@ class BlockCopier:
         self._loop = loop
         self._cache = cache
         self._thread = ThreadPoolExecutor(1, "warmkv-transfers")
-        self._parcel_blocks = max(1, PARCEL_BYTES // cache.format.block_bytes)
+        parcel_bytes = PARCEL_BYTES[cache.keys.device.type]
+        self._parcel_blocks = max(1, parcel_bytes // cache.format.block_bytes)
         self.block_size = cache.format.block_size
         self.bytes_per_token = cache.format.block_bytes // self.block_size
         # All that decides what a block holds. Only replicas that agree on it exchange blocks.

@@ -42,7 +42,7 @@ class Replica:
 
     stuck_after_s = STUCK_AFTER_S
     _is_serving = False
-    _hand_off: asyncio.Task[None] | None = None
+    _early_hand_off: asyncio.Task[None] | None = None
 
     async def __init__(self, settings: ServerSettings, spec: ModelSpec) -> None:  # type: ignore[misc]
         # This brings in torch, which the processes that merely name this class can do without.
@@ -123,7 +123,7 @@ class Replica:
         """An ingress no longer sees this replica, which can also be a passing state."""
         engines = await self._engines()
         if engines and engines.replicas.get(self.channel.address) == "STOPPING":
-            await self._hand_off_once()
+            self._early_hand_off = self._early_hand_off or asyncio.create_task(self._hand_off())
 
     async def check_health(self) -> None:
         try:
@@ -148,15 +148,13 @@ class Replica:
         """Serve awaits this once the replica's requests have ended."""
         if self._is_serving:
             self._is_serving = False
-            await self._hand_off_once()
+            if self._early_hand_off:
+                await self._early_hand_off
+            await self._hand_off()
 
-    async def _hand_off_once(self) -> None:
-        async def hand_off() -> None:
-            with contextlib.suppress(EngineFailedError):  # then its cache is not to be trusted
-                await self.transfers.hand_off(await self._siblings())
-
-        self._hand_off = self._hand_off or asyncio.create_task(hand_off())
-        await self._hand_off
+    async def _hand_off(self) -> None:
+        with contextlib.suppress(EngineFailedError):  # then its cache is not to be trusted
+            await self.transfers.hand_off(await self._siblings())
 
     def _observe(self, plan: list[Chunk], seconds: float) -> None:
         self._reporter.observe(plan, seconds)

@@ -55,6 +55,7 @@ class Transfers:
         self._reporter = reporter
         self._bulk_limits = bulk_limits(settings, copier.bytes_per_token)
         self._pulls: dict[asyncio.Task[None], TokenChain] = {}  # under way, for requests
+        self._offered: CachedPrefixes | None = None  # in the latest hand-off
         self.blocks_received = self.blocks_sent = 0
 
     async def prepare(self, request: Request, pull: Pull | None) -> None:
@@ -89,7 +90,10 @@ class Transfers:
             logger.info("Took %d KV blocks from other replicas.", self.blocks_received)
 
     async def hand_off(self, siblings: list[str]) -> None:
-        """Have the siblings pull this replica's most valuable prefixes."""
+        """Have the siblings pull this replica's most valuable prefixes.
+
+        Once some have, a later call offers only what has been computed since.
+        """
         reports: dict[str, Report] = {}
 
         async def consult(sibling: str) -> None:
@@ -103,7 +107,8 @@ class Transfers:
 
         await asyncio.gather(*map(consult, siblings))
         if reports:
-            moves = plan_hand_off(await self._prefixes(), reports, self._bulk_limits)
+            self._offered = prefixes = await self._prefixes(since=self._offered)
+            moves = await asyncio.to_thread(plan_hand_off, prefixes, reports, self._bulk_limits)
             gifts: dict[str, list[TokenChain]] = {}
             for move in moves:
                 gifts.setdefault(move.receiver, []).append(move.chain)
@@ -145,8 +150,8 @@ class Transfers:
             self.blocks_sent += parcel.stop - parcel.start
         return parcel
 
-    async def _prefixes(self) -> CachedPrefixes:
-        return await self._loop.run(lambda engine: CachedPrefixes(engine.scheduler.pool))
+    async def _prefixes(self, since: CachedPrefixes | None = None) -> CachedPrefixes:
+        return await self._loop.run(lambda engine: CachedPrefixes(engine.scheduler.pool, since))
 
     async def _pull_in_time(self, holder: str, chain: TokenChain) -> None:
         async with _best_effort("A pull from", holder, PULL_DEADLINE_S):

@@ -56,10 +56,11 @@ def plan_pull(route: Route, replica: str, limits: TransferLimits) -> Pull | None
 class CachedPrefixes:
     """A pool's prefixes, most valuable first: the widely shared, then the most recently used.
 
-    Make it on the pool's thread, which is quick. Any thread may then read it.
+    Make it on the pool's thread, which is quick. Any thread may then read it. With `since`, it has
+    only the prefixes that are new or have grown since then.
     """
 
-    def __init__(self, pool: BlockPool) -> None:
+    def __init__(self, pool: BlockPool, since: "CachedPrefixes | None" = None) -> None:
         self._block_size = pool.block_size
         self._contents = {block: block.contents for block in pool.index.values() if block.contents}
         hot = [it for it in self._contents if it.holders >= HOT_USES or it.children >= HOT_USES]
@@ -69,7 +70,9 @@ class CachedPrefixes:
         shared.sort(key=lambda block: max(block.holders, block.children), reverse=True)
         in_use = [it for it in self._contents if 0 < it.holders < HOT_USES]
         leaves = [block for block in (*in_use, *reversed(pool.cached)) if not block.children]
-        self._ends = (shared + leaves)[:MAX_PREFIXES]
+        old = since._contents if since else {}
+        new = [it for it in shared + leaves if old.get(it) != it.contents]
+        self._ends = new[:MAX_PREFIXES]
 
     def __iter__(self) -> Iterator[TokenChain]:
         for end in self._ends:

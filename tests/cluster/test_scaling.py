@@ -80,6 +80,7 @@ def test_load_adds_a_replica_and_calm_removes_it_without_losing_a_request_or_a_p
     second.set("step_s", 0)
     assert draining.finish()[2]["completion_tokens"] == 400
     wait_until(lambda: len(fleet.state().replicas) == 1, "it has left")
+    assert first.get("transfers.blocks_received") >= (512 + 400) // 16  # that answer too
 
     assert complete(client, late_chat + new_prompt(8)) == (first_name, 512)
     (ingress,) = fleet.running("Ingress").values()

@@ -69,7 +69,7 @@ async def join(model, monkeypatch):
         return members[address]
 
     five_blocks = 5 * 16 * join("gauge").copier.bytes_per_token
-    monkeypatch.setattr(block_copier, "PARCEL_BYTES", five_blocks)
+    monkeypatch.setattr(block_copier, "PARCEL_BYTES", {"cpu": five_blocks})
     yield join
     for member in members.values():
         await member.copier.read(TokenChain([], 16), 0)  # so that earlier copies are over
@@ -138,6 +138,17 @@ async def test_a_leaver_hands_its_prefixes_to_those_that_stay_and_answer(join):
     _, cold = await leaver.answer(salt="tenant")
     await leaver.transfers.hand_off(["gone", "stayer"])
     assert await stayer.answer(salt="tenant") == (WHOLE_BLOCKS, cold)
+
+
+async def test_a_second_hand_off_offers_only_what_the_first_could_not_have(join):
+    leaver, first, second = join("leaver"), join("first"), join("second")
+    await leaver.answer(salt="old")
+    await leaver.transfers.hand_off([])
+    await leaver.transfers.hand_off(["first"])
+    await leaver.answer(salt="new")
+    await leaver.transfers.hand_off(["second"])
+    assert (await first.answer(salt="old"))[0] == WHOLE_BLOCKS
+    assert [(await second.answer(salt=salt))[0] for salt in ("old", "new")] == [0, WHOLE_BLOCKS]
 
 
 async def test_a_hand_off_keeps_what_arrived_by_its_deadline(join, monkeypatch):

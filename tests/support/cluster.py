@@ -136,6 +136,18 @@ class Server(Endpoint):
                     found.append(process)
         return found
 
+    def assert_clean(self):
+        """Wait until no replica has a request or a block in use, and audit each."""
+        raylet = next(process for process in self.processes() if process.name() == "raylet")
+        address = re.search(r"--gcs-address=(\S+)", " ".join(raylet.cmdline()))[1]
+        probe = subprocess.run(
+            [sys.executable, "-m", "tests.support.fleet"],
+            env=raylet.environ() | {"RAY_ADDRESS": address},
+            capture_output=True,
+            text=True,
+        )
+        assert probe.returncode == 0, probe.stderr
+
     def kill(self):
         for process in self.processes():
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -132,3 +132,10 @@ def _on_engine(_, function):
 
 def _freeze(_):
     _served().loop.call(lambda engine: threading.Event().wait())
+
+
+if __name__ == "__main__":
+    from tests.support import fleet  # so that its functions travel by name
+
+    ray.init()
+    fleet.wait_until_clean()

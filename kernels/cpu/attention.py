@@ -69,7 +69,7 @@ def attend(out: Tensor, source: Paged, window: int | None, threads: int) -> Call
 
 @tiled
 @inline
-def _score(zeros: Tile, p: Paged, keys: Keys, rows: Pointer, scores: Pointer) -> None:
+def _score(zeros: Tile, p: Paged, keys: Keys, rows: Pointer, scores: Pointer, cold: bool) -> None:
     """Two strips at a time. In pages smaller than a strip, only its first lanes are keys."""
     step = min(1 << p.page_shift, HALF)
     last = (keys.stop - 1) & -step
@@ -83,7 +83,7 @@ def _score(zeros: Tile, p: Paged, keys: Keys, rows: Pointer, scores: Pointer) ->
         tile = zeros
         for i in range(p.head_size):
             at = i * HALF
-            if len(zeros) < TILE_ROWS:  # too few rows to hide the wait for memory
+            if cold:  # the span's first tile, which brings its pages from memory
                 prefetch(next_low + at)
                 prefetch(next_high + at)
                 prefetch(low_values + at)
@@ -179,7 +179,7 @@ def _attend_span(
         keys = Keys(table_of(p, first), head, span, max(start, span), min(stop, span + _SPAN))
         if keys.start >= keys.stop:
             continue
-        _score(height, (p, keys, tile_rows, scores))
+        _score(height, (p, keys, tile_rows, scores, top == 0))
         count = (keys.stop - span + LANES - 1) & -LANES
         token, member = divmod(first * group + top, group)
         for row in range(height):

@@ -127,8 +127,8 @@ class Kernels(Protocol):
     def log_sum_exp(self, out: Tensor, logits: Tensor) -> None:
         """Each row's normalizer: subtracting it from a logit gives a logprob."""
 
-    def run(self, calls: Callable[[], None]) -> None:
-        """Make a series of kernel calls as one, on a device where that is faster."""
+    def prepare(self, calls: Callable[[], None]) -> Callable[[], None]:
+        """`record`, on a device where that pays even for one run. Otherwise `calls` itself."""
 
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         """Capture the kernel calls that `calls` makes, as a function that runs them.

@@ -88,8 +88,8 @@ class ReferenceKernels:
     def log_sum_exp(self, out: Tensor, logits: Tensor) -> None:
         torch.logsumexp(logits, dim=1, out=out)
 
-    def run(self, calls: Callable[[], None]) -> None:
-        calls()
+    def prepare(self, calls: Callable[[], None]) -> Callable[[], None]:
+        return calls
 
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         return calls

@@ -7,6 +7,7 @@ whole step, and then reads the results. On a CPU the work is simply done by then
 import math
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import lru_cache, partial
 from itertools import accumulate
 
 import numpy as np
@@ -20,6 +21,8 @@ from warmkv.engine.execution.inputs import StepInputs
 from warmkv.engine.execution.kv_cache import KVCache
 from warmkv.engine.execution.sampler import NOT_FINITE, PendingScores, Sampler
 from warmkv.engine.model.decoder import Decoder
+
+KEPT_MIXED_STEPS = 32  # shapes recur: a whole budget of prefill, or the last block of a prompt
 
 
 class Runner:
@@ -42,6 +45,15 @@ class Runner:
         self._sampled_rows: dict[str, int] = {}  # by request id, in the step last launched
         self._decode_sizes = device.decode_sizes(max_sequences)
         self._decode_steps: dict[int, Callable[[], None]] = {}  # recorded, by batch size
+        inputs = self._inputs
+
+        # Nothing that is kept may refer to the runner, or only the collector could free the pool.
+        @lru_cache(KEPT_MIXED_STEPS)
+        def mixed_step(tokens: int, chunks: int, longest: int, kv_only: bool) -> Callable[[], None]:
+            batch = inputs.batch(tokens, chunks, longest)
+            return kernels.prepare(partial(decoder.forward, batch, cache.layers, kv_only=kv_only))
+
+        self._mixed_step = mixed_step
 
     def record_decode_steps(self) -> None:
         """Record every size now, for a device where that is too slow to do at first use."""
@@ -78,7 +90,6 @@ class Runner:
 
     def _decode_step(self, size: int) -> Callable[[], None]:
         if size not in self._decode_steps:
-            # `step` must not refer to the runner, or only the collector could free the pool.
             decoder, layers, logits = self.decoder, self.cache.layers, self._logits[:size]
             batch = self._inputs.batch(size, size, 1)
 
@@ -93,9 +104,8 @@ class Runner:
         lengths = [chunk.stop - chunk.start for chunk in plan]
         ends = list(accumulate(lengths))
         self._load(plan, len(plan))
-        batch = self._inputs.batch(ends[-1], len(plan), max(lengths))
         kv_only = not any(it.samples or it.sequence.prompt_logprobs is not None for it in plan)
-        self._kernels.run(lambda: self.decoder.forward(batch, self.cache.layers, kv_only=kv_only))
+        self._mixed_step(ends[-1], len(plan), max(lengths), kv_only)()
 
         hidden = self.decoder.hidden
         drawn: PendingResults = list

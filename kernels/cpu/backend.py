@@ -98,8 +98,8 @@ class CpuKernels:
     def log_sum_exp(self, out: Tensor, logits: Tensor) -> None:
         self._stream.submit(sampling.log_sum_exp(out, logits))
 
-    def run(self, calls: Callable[[], None]) -> None:
-        self.record(calls)()
+    def prepare(self, calls: Callable[[], None]) -> Callable[[], None]:
+        return self.record(calls)
 
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         return self._stream.record(calls)

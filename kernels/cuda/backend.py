@@ -98,8 +98,8 @@ class CudaKernels:
     ) -> None:
         self.attention(out, qkv, heads, pages, batch, window)
 
-    def run(self, calls: Callable[[], None]) -> None:
-        calls()
+    def prepare(self, calls: Callable[[], None]) -> Callable[[], None]:
+        return calls
 
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         """Also runs `calls` once: a capture may not load kernels or set cuBLAS up."""

@@ -10,7 +10,7 @@ from ray.serve.exceptions import RayServeException
 
 from warmkv.deployments.autoscaling import SaturationPolicy
 from warmkv.deployments.controller import ENGINE, INGRESS
-from warmkv.deployments.imports import without_torch
+from warmkv.deployments.imports import read_spec_without_torch
 from warmkv.deployments.ingress import Ingress
 from warmkv.deployments.replica import Replica
 from warmkv.deployments.resources import divide
@@ -31,12 +31,9 @@ _LOGGING = {"enable_access_log": False}
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """The `import_path` of a Serve config, whose `args` are the settings."""
-    with without_torch():
-        from warmkv.engine.model.config import read_spec  # slow to import
-
     try:
         settings = ServerSettings.parse(args)
-        return assemble(settings, read_spec(settings))
+        return assemble(settings, read_spec_without_torch(settings))
     except StartupError as error:
         # Serve reports this kind once and as it is. It would retry any other, with tracebacks.
         raise RayServeException(f"WarmKV cannot start. {error}") from None

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from warmkv.engine.model.spec import ModelSpec
+from warmkv.engine.settings import EngineSettings
 from warmkv.gc_pause import collector_paused
 
 
@@ -22,3 +24,10 @@ def without_torch() -> Iterator[None]:
     finally:
         if loaded is None:
             del sys.modules["torch"]
+
+
+def read_spec_without_torch(settings: EngineSettings) -> ModelSpec:
+    with without_torch():
+        from warmkv.engine.model.config import read_spec
+
+    return read_spec(settings)

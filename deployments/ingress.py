@@ -1,7 +1,6 @@
 """The Ingress deployment: the HTTP API in front of the Engine replicas."""
 
 import asyncio
-import contextlib
 import ipaddress
 import logging
 from collections.abc import AsyncGenerator
@@ -41,7 +40,6 @@ class RayFleet:
     ) -> None:
         self._may_sleep = settings.min_replicas == 0
         self._app = engine.app_name
-        self._messages: set[asyncio.Task[None]] = set()
         self.channel = SideChannel(self)
         streams = StreamMetrics(settings)
         self.placer = Placer(settings, spec, self._share_backlogs, self._see_off, streams.routed)
@@ -87,20 +85,11 @@ class RayFleet:
         """Requests queue in the replicas, so new ones would idle beside the old ones' queues."""
         for replica, backlog in self.dispatcher.backlogs().items():
             if newest := backlog[len(backlog) - int(len(backlog) * share) :]:
-                self._notify(replica, "give_back", newest)
+                self.channel.notify(replica, "give_back", newest)
 
     def _see_off(self, replica: str) -> None:
         """Serve would tell a leaving replica only after its last stream, minutes later."""
-        self._notify(replica, "hand_off_if_leaving")
-
-    def _notify(self, replica: str, method: str, *arguments: Any) -> None:
-        async def send() -> None:
-            with contextlib.suppress(ChannelError):  # nothing depends on its arrival
-                await self.channel.ask(replica, method, *arguments)
-
-        task = asyncio.create_task(send())
-        self._messages.add(task)
-        task.add_done_callback(self._messages.discard)
+        self.channel.notify(replica, "hand_off_if_leaving")
 
 
 @serve.ingress()

@@ -5,8 +5,10 @@ This channel goes to the replica's actor instead. A replica's address is its act
 """
 
 import asyncio
+import contextlib
 import functools
 import itertools
+from collections.abc import Coroutine
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -36,7 +38,7 @@ class SideChannel:
         self._events = asyncio.get_running_loop()
         self._numbers = itertools.count()
         self._questions: dict[int, asyncio.Future[Any]] = {}
-        self._answering: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         SideChannel._listening = self
 
     async def tell(self, address: str, method: str, *arguments: Any) -> None:
@@ -62,6 +64,20 @@ class SideChannel:
             raise result
         return result
 
+    def notify(self, address: str, method: str, *arguments: Any) -> None:
+        """`ask` in the background, where nothing depends on the message's arrival."""
+
+        async def send() -> None:
+            with contextlib.suppress(ChannelError):
+                await self.ask(address, method, *arguments)
+
+        self._start(send())
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self._events.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
     def _on_tell(self, method: str, arguments: tuple[Any, ...]) -> None:
         attrgetter(method)(self._target)(*arguments)
 
@@ -78,9 +94,7 @@ class SideChannel:
             except ChannelError:
                 return  # nobody is left to tell
 
-        task = self._events.create_task(answer())
-        self._answering.add(task)
-        task.add_done_callback(self._answering.discard)
+        self._start(answer())
 
     def _on_answer(self, number: int, result: Any) -> None:
         if (answer := self._questions.get(number)) and not answer.done():

@@ -45,9 +45,7 @@ class Sequence:
         params = request.params
         self.request = request
         self.constraint = constraint
-        self.chain = TokenChain(request.prompt, block_size, request.salt)
-        for token in request.output:
-            self.chain.append(token)
+        self.chain = TokenChain(request.known_tokens(), block_size, request.salt)
         self.tokens = self.chain.tokens  # the prompt, then the output
         self.max_length = limits.max_model_len
         if params.max_tokens is not None:

@@ -16,10 +16,9 @@ import psutil
 
 from warmkv.cli.flags import add_setting_flags, given_settings
 from warmkv.deployments.api.keys import ApiKeys
-from warmkv.deployments.imports import without_torch
+from warmkv.deployments.imports import read_spec_without_torch
 from warmkv.deployments.settings import RAY_ENVIRONMENT, ServerSettings
 from warmkv.engine.errors import StartupError
-from warmkv.engine.model.spec import ModelSpec
 from warmkv.gc_pause import collector_paused
 
 APP = "warmkv"
@@ -92,7 +91,7 @@ def _start(settings: ServerSettings, host: str, port: int) -> None:
     logging.getLogger("ray.serve").disabled = True  # in this process it only narrates
     # Reading the spec imports transformers, which takes as long as Ray's start.
     with ThreadPoolExecutor(1) as reader:
-        spec = reader.submit(_read_spec, settings)
+        spec = reader.submit(read_spec_without_torch, settings)
         ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
         _interrupt_on_signals()  # Ray has put in a handler of its own
         if spec.done():
@@ -109,13 +108,6 @@ def _start(settings: ServerSettings, host: str, port: int) -> None:
         [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
     )
     asyncio.run(_until_running())
-
-
-def _read_spec(settings: ServerSettings) -> ModelSpec:
-    with without_torch():
-        from warmkv.engine.model.config import read_spec
-
-    return read_spec(settings)
 
 
 async def _until_running() -> None:

@@ -1,5 +1,7 @@
 """Hands the decoder a checkpoint's weights one matrix at a time, by their Hugging Face names."""
 
+import ctypes
+import itertools
 import logging
 import time
 from typing import Protocol
@@ -18,6 +20,7 @@ from warmkv.kernels.weights import Quantized, Weight
 logger = logging.getLogger(__name__)
 
 LOG_PERIOD_S = 3.0
+_MATRICES_PER_TRIM = 4  # about a layer; pages that were given back take time to fault in again
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 _PROJECTIONS = [f"self_attn.{name}_proj" for name in "qkvo"]
 _PROJECTIONS += [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
@@ -38,11 +41,14 @@ class CheckpointWeights:
         self._files = TensorFiles(spec.checkpoint.weight_files())
         self._refuse_unused_tensors()
         self._progress = _Progress(len(_matrix_modules(spec)))
+        self._handed_out = itertools.count(1)
 
     def vector(self, name: str, size: int) -> Tensor:
         return self._files.read(name, (size,))
 
     def matrix(self, outputs: dict[str, int], inputs: int) -> Weight:
+        if next(self._handed_out) % _MATRICES_PER_TRIM == 0:
+            _return_freed_memory()
         parts = [self._read(name, size, inputs) for name, size in outputs.items()]
         if len({(type(part), getattr(part, "bits", None)) for part in parts}) > 1:
             raise StartupError(
@@ -107,6 +113,16 @@ class _Progress:
             self._logged_at = time.monotonic()
         if self._done == self._total:
             self._bar.close()
+
+
+def _return_freed_memory() -> None:
+    """Gives the system the pages that earlier matrices passed through.
+
+    Small objects that stay split the holes that their copies leave in glibc's heap, so the next
+    matrix may not fit them. Those holes would add up to a quarter of a small model's size.
+    """
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 def _in_every_layer(spec: ModelSpec, names: list[str]) -> list[str]:

@@ -76,6 +76,8 @@ RUNS = {
 # Sequences, and prompt tokens in each.
 LOADS = [(1, 512), (4, 512), (16, 512), (64, 512), (256, 512), (1, 8192), (1, 32768)]
 DECODE_STEPS = 32
+PLAIN = SamplingParams(max_tokens=None)
+FILTERED = SamplingParams(max_tokens=None, top_k=20, top_p=0.8, repetition_penalty=1.05)
 GROUP_SIZE = 128
 
 
@@ -180,9 +182,11 @@ def time_prefill(engine: Engine, batch: int, length: int) -> float:
     return min(once() for _ in range(3 if batch * length <= 8192 else 1))
 
 
-def time_decode(engine: Engine, batch: int, length: int) -> tuple[float, float]:
+def time_decode(
+    engine: Engine, batch: int, length: int, params: SamplingParams
+) -> tuple[float, float]:
     """Seconds a step, and the tokens that it attends to, with every sequence decoding."""
-    ids = add_requests(engine, batch, length, SamplingParams(max_tokens=None))
+    ids = add_requests(engine, batch, length, params)
     while len(step(engine)) < batch:
         pass
     step_s = seconds(lambda: step(engine), DECODE_STEPS)
@@ -197,7 +201,10 @@ def report(
     loaded: LoadedEngine, spec: ModelSpec, weights: RandomWeights, ceilings: Ceilings
 ) -> None:
     engine, form = loaded.engine, loaded.cache.format
-    print("batch  prompt | prefill tok/s  of matrix rate | decode ms/step   tok/s  of bandwidth")
+    print(
+        "batch  prompt | prefill tok/s  of matrix rate | decode ms/step   tok/s  of bandwidth"
+        " | filtered ms/step"
+    )
     for batch, length in LOADS:
         blocks = batch * -(-(length + 4 * DECODE_STEPS) // form.block_size)
         if blocks > len(engine.scheduler.pool.blocks):
@@ -207,12 +214,14 @@ def report(
         head = spec.vocab_size * spec.hidden_size
         flops = 2 * batch * (length * weights.layer_parameters + attention + head)
         prefill_s = time_prefill(engine, batch, length)
-        step_s, context = time_decode(engine, batch, length)
+        step_s, context = time_decode(engine, batch, length, PLAIN)
+        filtered_s, _ = time_decode(engine, batch, length, FILTERED)
         step_bytes = weights.step_bytes + context * form.block_bytes / form.block_size
         print(
             f"{batch:5} {length:7} | {batch * length / prefill_s:13.0f} "
             f"{flops / prefill_s / ceilings.flops_per_s:15.0%} | {step_s * 1e3:14.2f} "
-            f"{batch / step_s:7.0f} {step_bytes / step_s / ceilings.bytes_per_s:13.0%}",
+            f"{batch / step_s:7.0f} {step_bytes / step_s / ceilings.bytes_per_s:13.0%}"
+            f" | {filtered_s * 1e3:16.2f}",
             flush=True,
         )
 

@@ -85,8 +85,8 @@ class SamplingParams:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
     @property
-    def has_penalties(self) -> bool:
-        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+    def counts_output(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty)
 
 
 def _check_range(name: str, value: float, kind: type, low: float, high: float) -> None:

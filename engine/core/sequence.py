@@ -54,7 +54,7 @@ class Sequence:
         if not params.ignore_eos:
             self.stop_tokens |= limits.end_tokens
         # Whether sampling a token needs the one before it on the host.
-        self.reads_history = params.has_penalties or constraint is not None
+        self.reads_history = params.counts_output or constraint is not None
 
         self.lease: Lease | None = None  # set exactly while the sequence runs
         self.computed = 0  # tokens whose KV is written

@@ -13,19 +13,20 @@ from torch import Tensor
 
 from warmkv.engine.core.sequence import Chunk, Sequence
 from warmkv.engine.execution.devices import Array, Device
+from warmkv.engine.execution.history import History
 
 _BITS = 1 << np.arange(8, dtype=np.uint8)
 
 
 class _Entries:
-    """A number for each of some logits, no logit twice."""
+    """A number for each of some logits."""
 
     def __init__(self) -> None:
         self.parts: list[tuple[int, Array, Array]] = []
 
     def add(self, row: int, tokens: Collection[int] | Array, numbers: Any) -> None:
         if len(tokens):
-            ids = np.asarray(tokens, np.int64)
+            ids = np.array(tokens, np.int64)
             self.parts.append((row, ids, np.full(len(ids), numbers, np.float32)))
 
     def upload(self, device: Device, vocab_size: int) -> tuple[Tensor, Tensor]:
@@ -35,50 +36,75 @@ class _Entries:
         return device.upload(indices), device.upload(numbers)
 
 
-def apply_rules(device: Device, logits: Tensor, chunks: list[Chunk]) -> dict[int, str]:
-    """Change, in place, the rows from which `chunks` sample. Returns errors by row."""
-    biases, repetitions, penalties, bans = _Entries(), _Entries(), _Entries(), _Entries()
-    masks: dict[int, bytes] = {}
-    errors: dict[int, str] = {}
-    for row, chunk in enumerate(chunks):
-        sequence = chunk.sequence
-        params, prompt_length = sequence.request.params, len(sequence.request.prompt)
-        if params.logit_bias:
-            biases.add(row, list(params.logit_bias), list(params.logit_bias.values()))
-        if params.has_penalties:
-            _gather_penalties(row, sequence, repetitions, penalties)
-        if sequence.constraint is not None:
-            try:
-                masks[row] = sequence.constraint.allowed_tokens(sequence.tokens[prompt_length:])
-            except ValueError as error:
-                errors[row] = str(error)
-        elif chunk.stop - prompt_length < params.min_tokens:
-            # Not under a grammar, which may leave nothing but an end token.
-            bans.add(row, list(sequence.stop_tokens), -np.inf)
+class LogitRules:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._histories: dict[Sequence, History] = {}  # of those with a penalty in the last draw
 
-    for entries in (biases, repetitions, penalties, bans):
-        if entries.parts:
-            indices, numbers = entries.upload(device, logits.shape[1])
-            values = logits.view(-1).index_select(0, indices)
-            if entries is repetitions:
-                values = torch.where(values > 0, values / numbers, values * numbers)
-            else:
-                values += numbers
-            logits.view(-1).index_copy_(0, indices, values)
-    if masks:
-        _mask(device, logits, masks)
-    return errors
+    def apply(self, logits: Tensor, chunks: list[Chunk], last_tokens: Tensor) -> dict[int, str]:
+        """Change, in place, the rows from which `chunks` sample. Returns errors by row.
+
+        `last_tokens` has each chunk's last input, which the host lacks in a step planned ahead.
+        """
+        earlier, self._histories = self._histories, {}
+        biases, repeats, last_repeats, penalties, bans = (_Entries() for _ in range(5))
+        masks: dict[int, bytes] = {}
+        errors: dict[int, str] = {}
+        for row, chunk in enumerate(chunks):
+            sequence = chunk.sequence
+            params, prompt_length = sequence.request.params, len(sequence.request.prompt)
+            if params.logit_bias:
+                biases.add(row, list(params.logit_bias), list(params.logit_bias.values()))
+            if params.repetition_penalty != 1 or params.counts_output:
+                history = self._histories[sequence] = earlier.get(sequence) or History(sequence)
+                history.catch_up()
+                if params.repetition_penalty != 1:
+                    repeats.add(row, history.distinct, params.repetition_penalty)
+                    last_repeats.add(row, [0], params.repetition_penalty)
+                if params.counts_output:
+                    counts = np.array(list(history.generated.values()))
+                    penalty = params.presence_penalty + params.frequency_penalty * counts
+                    penalties.add(row, list(history.generated), -penalty)
+            if sequence.constraint is not None:
+                try:
+                    masks[row] = sequence.constraint.allowed_tokens(sequence.tokens[prompt_length:])
+                except ValueError as error:
+                    errors[row] = str(error)
+            elif chunk.stop - prompt_length < params.min_tokens:
+                # Not under a grammar, which may leave nothing but an end token.
+                bans.add(row, list(sequence.stop_tokens), -np.inf)
+
+        _add(self._device, logits, biases)
+        _penalize_repeats(self._device, logits, repeats, last_repeats, last_tokens)
+        _add(self._device, logits, penalties)
+        _add(self._device, logits, bans)
+        if masks:
+            _mask(self._device, logits, masks)
+        return errors
 
 
-def _gather_penalties(
-    row: int, sequence: Sequence, repetitions: _Entries, penalties: _Entries
+def _add(device: Device, logits: Tensor, entries: _Entries) -> None:
+    if entries.parts:
+        indices, numbers = entries.upload(device, logits.shape[1])
+        flat = logits.view(-1)
+        flat.index_copy_(0, indices, flat.index_select(0, indices) + numbers)
+
+
+def _penalize_repeats(
+    device: Device, logits: Tensor, known: _Entries, last: _Entries, last_tokens: Tensor
 ) -> None:
-    """As in vLLM: repetition counts the prompt too, presence and frequency only the output."""
-    params, tokens = sequence.request.params, np.array(sequence.tokens)
-    if params.repetition_penalty != 1:
-        repetitions.add(row, np.unique(tokens), params.repetition_penalty)
-    generated, counts = np.unique(tokens[len(sequence.request.prompt) :], return_counts=True)
-    penalties.add(row, generated, -(params.presence_penalty + params.frequency_penalty * counts))
+    """`last` has token 0 in the place of each row's last token, which only the device knows.
+
+    If that token is also in `known`, the same value is written twice.
+    """
+    if known.parts:
+        flat, vocab_size = logits.view(-1), logits.shape[1]
+        indices, factors = known.upload(device, vocab_size)
+        row_starts, row_factors = last.upload(device, vocab_size)
+        last_indices = row_starts + last_tokens.index_select(0, row_starts // vocab_size)
+        indices, factors = torch.cat([indices, last_indices]), torch.cat([factors, row_factors])
+        values = flat.index_select(0, indices)
+        flat.index_copy_(0, indices, torch.where(values > 0, values / factors, values * factors))
 
 
 def _mask(device: Device, logits: Tensor, masks: dict[int, bytes]) -> None:

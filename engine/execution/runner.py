@@ -86,7 +86,7 @@ class Runner:
         size = self._decode_sizes[bisect_left(self._decode_sizes, len(plan))]
         self._load(plan, size)
         self._decode_step(size)()
-        return self._sampler.sample(self._logits[: len(plan)], plan)
+        return self._sampler.sample(self._logits[: len(plan)], plan, self._inputs.token_ids)
 
     def _decode_step(self, size: int) -> Callable[[], None]:
         if size not in self._decode_steps:
@@ -112,7 +112,8 @@ class Runner:
         if sampling := [index for index, chunk in enumerate(plan) if chunk.samples]:
             last_rows = self._upload([ends[index] - 1 for index in sampling])
             logits = self._project(hidden.index_select(0, last_rows))
-            drawn = self._sampler.sample(logits, [plan[index] for index in sampling])
+            last_tokens = self._inputs.token_ids.index_select(0, last_rows)
+            drawn = self._sampler.sample(logits, [plan[index] for index in sampling], last_tokens)
         scored = {
             index: self._score_prompt(chunk, hidden[ends[index] - lengths[index] : ends[index]])
             for index, chunk in enumerate(plan)

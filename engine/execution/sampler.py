@@ -18,7 +18,7 @@ from warmkv.engine.core.request import TokenLogprobs
 from warmkv.engine.core.sampling_params import MAX_LOGPROBS
 from warmkv.engine.core.sequence import Chunk, ChunkResult
 from warmkv.engine.execution.devices import Device
-from warmkv.engine.execution.logit_rules import apply_rules
+from warmkv.engine.execution.logit_rules import LogitRules
 from warmkv.kernels.interface import Kernels
 
 NOT_FINITE = "The model produced no usable logits for this request."
@@ -37,10 +37,11 @@ class Sampler:
     def __init__(self, kernels: Kernels, device: Device, max_sequences: int) -> None:
         self._kernels = kernels
         self._device = device
+        self._rules = LogitRules(device)
         # The last draw, by row. It stays on the device for a step that is launched ahead.
         self.tokens = torch.zeros(max_sequences, dtype=torch.int32, device=kernels.device)
 
-    def sample(self, logits: Tensor, chunks: list[Chunk]) -> PendingResults:
+    def sample(self, logits: Tensor, chunks: list[Chunk], last_tokens: Tensor) -> PendingResults:
         """Draw each chunk's next token from its row of `logits`, which this overwrites."""
         device, vocab_size = self._device, logits.shape[1]
         reported = {
@@ -51,7 +52,7 @@ class Sampler:
         if reported:
             rows = device.upload(np.array(list(reported), np.int64))
             raw_logits = logits.index_select(0, rows)
-        errors = apply_rules(device, logits, chunks)
+        errors = self._rules.apply(logits, chunks, last_tokens)
         tokens = self.tokens[: len(chunks)]
         controls = np.array([_controls(chunk) for chunk in chunks], np.float32)
         self._kernels.sample(tokens, logits, device.upload(controls))

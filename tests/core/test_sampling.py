@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+from transformers import RepetitionPenaltyLogitsProcessor
 
 from tests.support.engines import Driver, assert_clean, build_engine
 from tests.support.models import TINY, edit_tensors, save_tiny_model
@@ -127,6 +128,38 @@ def test_nan_logits_fail_one_request_and_its_blocks_are_not_cached(load, fields)
     assert [driver.answer(request) for request in again] == [driver.answer(healthy)] * 3
     assert driver.finish_reason(healthy) == "length"
     assert_clean(driver.engine)
+
+
+@pytest.mark.parametrize(
+    ("repetition", "presence", "frequency"),
+    [(1.03, 0, 0), (1, 1.1, 0), (1, 0, 0.7), (1.02, -0.3, 0.45)],
+)
+@pytest.mark.parametrize("shift", [0, -100])  # repetition treats negative logits otherwise
+def test_penalties_follow_transformers_and_openais_formula(
+    flat, shift, repetition, presence, frequency
+):
+    biases = torch.full([TINY["vocab_size"]], -100.0)
+    biases[list(LOGITS)] = torch.tensor(list(LOGITS.values())) + shift
+    prompt, expected = [10, 15, 10], []
+    for _ in range(24):
+        context = torch.tensor([prompt + expected])
+        [logits] = RepetitionPenaltyLogitsProcessor(float(repetition))(context, biases[None])
+        for token, count in Counter(expected).items():
+            logits[token] -= presence + frequency * count
+        expected.append(int(logits.argmax()))
+    assert expected != [int(biases.argmax())] * 24
+
+    driver = Driver(flat)
+    asked = {
+        "logit_bias": dict(enumerate(biases.tolist())),
+        "repetition_penalty": repetition,
+        "presence_penalty": presence,
+        "frequency_penalty": frequency,
+        "max_tokens": 24,
+    }
+    whole, resumed = driver.add(prompt, **asked), driver.add(prompt, output=expected[:9], **asked)
+    driver.drain()
+    assert (driver.tokens(whole), driver.tokens(resumed)) == (expected, expected[9:])
 
 
 def distribution(tokens, temperature):

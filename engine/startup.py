@@ -77,7 +77,7 @@ def _load(
     )
 
     def run_largest_step() -> Runner:
-        trial = Runner(decoder, KVCache(form, 0, kernels), device, sequences, longest)
+        trial = Runner(decoder, KVCache(form, 0, device), device, sequences, longest)
         rehearse(trial, tokens=step_tokens, sequences=sequences, max_length=longest)
         return trial
 
@@ -89,7 +89,7 @@ def _load(
         max_sequences=sequences,
         max_step_tokens=step_tokens,
     )
-    runner = Runner(decoder, KVCache(form, blocks, kernels), device, sequences, longest)
+    runner = Runner(decoder, KVCache(form, blocks, device), device, sequences, longest)
     if device.overlaps:
         runner.record_decode_steps()  # a capture would wait for the step in flight
     for tokens in (min(2, step_tokens), 1):  # both kinds of step, so that no user waits for a JIT

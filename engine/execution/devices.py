@@ -1,6 +1,7 @@
 """All that start-up and the runner do differently on a CPU and on a GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
@@ -47,6 +48,9 @@ class Device(Protocol):
     def fence(self) -> Callable[[], None]:
         """A function that waits for the work queued so far, and for none that is queued later."""
 
+    def beside_steps(self) -> AbstractContextManager[None]:
+        """Work in this block follows what is queued, delays no later step, and ends with it."""
+
 
 class Cpu:
     overlaps = False
@@ -78,9 +82,12 @@ class Cpu:
     def fence(self) -> Callable[[], None]:
         return lambda: None
 
+    def beside_steps(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
 
 class Gpu:
-    """Copies and kernels share one stream, so each step sees all that the one before has done.
+    """Steps' copies and kernels share one stream, so each sees all that the one before has done.
 
     Every copy goes through torch's pool of pinned buffers, since one from pageable memory waits for
     the stream. The pool hands a buffer out again only when the copy that used it has run, so no
@@ -105,6 +112,7 @@ class Gpu:
         self.name = f"{card} ({details}{', exact' if settings.exact else ''})"
         self.kernels = kernels or _cuda_kernels(settings)
         self.kv_dtype = self.kernels.dtype
+        self._side_stream = torch.cuda.Stream()
 
     def check_kernels(self, spec: ModelSpec, page_size: int) -> None:
         from warmkv.kernels.cuda.backend import CudaKernels
@@ -146,6 +154,15 @@ class Gpu:
         event = torch.cuda.Event(blocking=True)  # sleeps, and leaves the core to other threads
         event.record()
         return event.synchronize
+
+    @contextmanager
+    def beside_steps(self) -> Iterator[None]:
+        self._side_stream.wait_stream(torch.cuda.default_stream())
+        try:
+            with torch.cuda.stream(self._side_stream):
+                yield
+        finally:
+            self._side_stream.synchronize()
 
 
 def _cpu_kernels(threads: int) -> Kernels:

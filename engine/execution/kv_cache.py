@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from warmkv.kernels.interface import Kernels, Pages
+from warmkv.engine.execution.devices import Device
+from warmkv.kernels.interface import Pages
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,12 @@ class CacheFormat:
 
 
 class KVCache:
-    def __init__(self, form: CacheFormat, blocks: int, kernels: Kernels) -> None:
+    def __init__(self, form: CacheFormat, blocks: int, device: Device) -> None:
         self.format = form
+        self._device = device
         self.spare_page = blocks  # in no block, for rows whose KV nobody wants
         self.keys, self.values = (
-            kernels.allocate((form.layers, blocks + 1, *shape), form.dtype)
+            device.kernels.allocate((form.layers, blocks + 1, *shape), form.dtype)
             for shape in (form.key_shape, form.value_shape)
         )
         self.layers = [
@@ -41,10 +43,12 @@ class KVCache:
 
     def read(self, block_ids: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Copy blocks' keys and values to the host, each `[layers, blocks, ...]`."""
-        pages = torch.tensor(block_ids, device=self.keys.device)
-        return self.keys.index_select(1, pages).cpu(), self.values.index_select(1, pages).cpu()
+        with self._device.beside_steps():
+            pages = torch.tensor(block_ids, device=self.keys.device)
+            return self.keys.index_select(1, pages).cpu(), self.values.index_select(1, pages).cpu()
 
     def write(self, block_ids: Sequence[int], keys: Tensor, values: Tensor) -> None:
         pages = list(block_ids)
-        self.keys[:, pages] = keys.to(self.keys.device)
-        self.values[:, pages] = values.to(self.values.device)
+        with self._device.beside_steps():
+            self.keys[:, pages] = keys.to(self.keys.device)
+            self.values[:, pages] = values.to(self.values.device)

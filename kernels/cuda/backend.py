@@ -5,6 +5,7 @@ Temporaries come from torch's caching allocator, or from the graphs' shared pool
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -105,9 +106,16 @@ class CudaKernels:
         """Also runs `calls` once: a capture may not load kernels or set cuBLAS up."""
         calls()
         graph = torch.cuda.CUDAGraph()
-        capture = torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local")
+        capture = torch.cuda.graph(
+            graph, self._graph_pool, self._capture_stream, capture_error_mode="thread_local"
+        )
         # Destroying a graph, such as a discarded engine's, would invalidate a capture under way.
         with collector_paused(), capture:
             calls()
         self._graph_pool = graph.pool()
         return graph.replay
+
+    @cached_property
+    def _capture_stream(self) -> torch.cuda.Stream:
+        """Not torch's shared one: a stream's cuBLAS workspace goes with any engine's graphs."""
+        return torch.cuda.Stream()

@@ -56,6 +56,13 @@ def simulate_card(patch):
             for target, values in self.covered:
                 target.copy_(values)
 
+    class Stream:
+        def wait_stream(self, other):
+            pass
+
+        def synchronize(self):
+            pass
+
     def run(kernel, *args, **kwargs):
         if capturing:
             capturing[0].calls.append(lambda: launch(kernel, *args, **kwargs))
@@ -63,7 +70,7 @@ def simulate_card(patch):
             launch(kernel, *args, **kwargs)
 
     @contextlib.contextmanager
-    def capture(graph, pool, capture_error_mode):
+    def capture(graph, pool, stream, capture_error_mode):
         capturing.append(graph)
         try:
             with graph:
@@ -82,6 +89,9 @@ def simulate_card(patch):
         "mem_get_info": lambda: (FREE_BYTES, 2 * FREE_BYTES),
         "synchronize": lambda: None,
         "Event": Event,
+        "Stream": Stream,
+        "default_stream": Stream,
+        "stream": contextlib.nullcontext,
         "CUDAGraph": _Graph,
         "graph": capture,
     }.items():

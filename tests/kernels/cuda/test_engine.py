@@ -1,5 +1,8 @@
 """A whole model through the GPU path: pinned copies, graphs, padding, overlap and the sampler."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 
@@ -124,6 +127,35 @@ def test_rules_give_the_same_tokens_as_on_a_cpu(driver, tiny):
     assert answers[0] == answers[1]
     assert answers[0][1].index(9) == 2
     assert all(token % 2 for token in answers[0][2])
+
+
+def test_a_repetition_penalty_overlaps_and_counts_the_token_in_flight(driver):
+    # Each draw halves the bias of its token, which the very next draw must therefore avoid.
+    biases = {20 + rank: 100 - 8 * rank for rank in range(5)}
+    asked = {"repetition_penalty": 2, "logit_bias": biases}
+    plain, first = driver.add([3], max_tokens=5), driver.add([21], max_tokens=4, **asked)
+    driver.step()
+    second = driver.add(PROMPT, max_tokens=2, **asked)  # its prefill makes the next steps mixed
+    while not driver.finish_reason(first):
+        assert driver.engine.in_flight is not None
+        driver.step()
+    driver.drain()
+    assert (driver.tokens(first), driver.tokens(second)) == ([20, 22, 23, 24], [20, 22])
+    assert len(driver.tokens(plain)) == 5
+
+
+def test_blocks_are_copied_on_a_stream_that_follows_the_steps_and_is_waited_for(driver):
+    cache, calls = driver.engine.runner.cache, mock.Mock()
+    side = cache._device._side_stream
+    with contextlib.ExitStack() as patches:
+        for owner, name in ((side, "wait_stream"), (torch.cuda, "stream"), (side, "synchronize")):
+            spy = mock.patch.object(owner, name, side_effect=getattr(owner, name))
+            calls.attach_mock(patches.enter_context(spy), name)
+        blocks = [torch.ones_like(it[:, :1], device="cpu") for it in (cache.keys, cache.values)]
+        cache.write([cache.spare_page], *blocks)
+        assert all(map(torch.equal, cache.read([cache.spare_page]), blocks))
+    assert [call[0] for call in calls.mock_calls] == ["wait_stream", "stream", "synchronize"] * 2
+    calls.stream.assert_called_with(side)
 
 
 def test_a_stop_or_an_abort_drops_the_step_that_ran_ahead(driver, tiny):

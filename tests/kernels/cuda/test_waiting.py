@@ -4,12 +4,15 @@ import pytest
 import torch
 
 from tests.support.gpu import DEVICE, waiting_forbidden
+from warmkv.engine.execution.devices import Cpu
 from warmkv.engine.execution.kv_cache import CacheFormat, KVCache
+from warmkv.engine.settings import EngineSettings
 from warmkv.kernels.reference import ReferenceKernels
 
 
 def test_reading_from_the_card_and_unpinned_copies_are_caught():
-    cache = KVCache(CacheFormat(1, 1, (1,), (1,), torch.float16), 2, ReferenceKernels(DEVICE))
+    device = Cpu(EngineSettings(), ReferenceKernels(DEVICE))
+    cache = KVCache(CacheFormat(1, 1, (1,), (1,), torch.float16), 2, device)
     blocks = cache.read([1])
     for call in (lambda: cache.read([1]), lambda: cache.write([0], *blocks)):
         with (

@@ -20,7 +20,7 @@ from warmkv.deployments.rules.scaling import replica_pressure
 from warmkv.deployments.settings import ServerSettings
 from warmkv.deployments.side_channel import ChannelError, SideChannel
 from warmkv.deployments.transfers import Transfers
-from warmkv.engine.async_engine import constraint_of
+from warmkv.engine.async_engine import ConstraintMaker
 from warmkv.engine.core.engine import Engine
 from warmkv.engine.core.request import Request, Update
 from warmkv.engine.core.scheduler import Scheduler
@@ -52,13 +52,14 @@ class Replica:
         show_logs()
         try:
             loaded = await asyncio.to_thread(self.load, settings, spec)
+            grammars = GrammarCompiler(spec)
         except StartupError as error:
             logger.error("This replica cannot start. %s", error)
             raise
         self._app = serve.get_replica_context().app_name
         self._queue_timeout_s = settings.queue_timeout_s
         self._target_ttft_s = settings.target_ttft_s
-        self._compile_grammar = GrammarCompiler(spec)
+        self._constraint_of = ConstraintMaker(grammars)
         self._reporter = Reporter(loaded.engine.scheduler, time.monotonic())
         self._engine_metrics = EngineMetrics(loaded.engine.scheduler)
         self._outbox = Outbox(self._send_tokens)
@@ -161,7 +162,7 @@ class Replica:
         self._engine_metrics.observe(plan, seconds)
 
     async def _add(self, request: Request) -> None:
-        constraint = await constraint_of(request, self._compile_grammar)
+        constraint = await self._constraint_of(request)
 
         def add(engine: Engine) -> None:
             self._reporter.acknowledge(request.id)

@@ -1,20 +1,34 @@
 """An engine's requests as asyncio streams."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from warmkv.engine.core.engine import Engine
 from warmkv.engine.core.request import Request, Update
 from warmkv.engine.core.sequence import Constraint
 from warmkv.engine.loop import EngineFailedError, EngineLoop
 
+THREADS_PER_TENANT = 2  # its own, so that its long texts, even abandoned ones, hold up no other
+
 CompileGrammar = Callable[[str, str], Constraint]  # takes a grammar and a tenant
 
 
-async def constraint_of(request: Request, compile_grammar: CompileGrammar) -> Constraint | None:
-    if request.grammar is None:
-        return None
-    return await asyncio.to_thread(compile_grammar, request.grammar, request.tenant)
+class ConstraintMaker:
+    """Compiles on threads that are each tenant's own, so that a slow schema holds up no other."""
+
+    def __init__(self, compile_grammar: CompileGrammar) -> None:
+        self._compile_grammar = compile_grammar
+        self._threads: dict[str, ThreadPoolExecutor]  # by tenant
+        self._threads = defaultdict(lambda: ThreadPoolExecutor(THREADS_PER_TENANT))
+
+    async def __call__(self, request: Request) -> Constraint | None:
+        if request.grammar is None:
+            return None
+        return await asyncio.get_running_loop().run_in_executor(
+            self._threads[request.tenant], self._compile_grammar, request.grammar, request.tenant
+        )
 
 
 class AsyncEngine:
@@ -22,7 +36,7 @@ class AsyncEngine:
 
     def __init__(self, engine: Engine, compile_grammar: CompileGrammar) -> None:
         events = asyncio.get_running_loop()
-        self._compile_grammar = compile_grammar
+        self._constraint_of = ConstraintMaker(compile_grammar)
         # An inbox holds at most its request's answer.
         self._inboxes: dict[str, asyncio.Queue[Update | EngineFailedError]] = {}
 
@@ -35,7 +49,7 @@ class AsyncEngine:
         self.loop = EngineLoop(engine, deliver, on_failure)
 
     async def stream(self, request: Request) -> AsyncGenerator[list[Update], None]:
-        constraint = await constraint_of(request, self._compile_grammar)
+        constraint = await self._constraint_of(request)
         inbox = self._inboxes[request.id] = asyncio.Queue()
         try:
             await self.loop.run(lambda engine: engine.scheduler.add(request, constraint))

@@ -6,11 +6,11 @@ import threading
 from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from warmkv.engine.errors import RequestError
+from warmkv.engine.errors import RequestError, StartupError
 from warmkv.engine.model.spec import ModelSpec
 
 CACHED_GRAMMARS = 32
@@ -42,9 +42,18 @@ class GrammarConstraint:
 
 
 class GrammarCompiler:
-    """Turns `Request.grammar` into a constraint. Reads the tokenizer at its first use."""
+    """Turns `Request.grammar` into a constraint."""
 
     def __init__(self, spec: ModelSpec) -> None:
+        """Holds the GIL while it reads the tokenizer, so make it before there are streams."""
+        folder, name = spec.checkpoint.folder(), spec.checkpoint.name
+        if not (folder / "tokenizer.json").exists():
+            raise StartupError(f"Model {name!r} has no tokenizer.json.")
+        try:
+            source = (folder / "tokenizer.json").read_text("utf-8")
+            self.vocabulary = LLTokenizer(source, eos_token=sorted(spec.end_tokens) or None)
+        except (OSError, ValueError) as error:
+            raise StartupError(f"The tokenizer of {name!r} cannot be used: {error}") from error
         self._spec = spec
         self._compile_once = lru_cache(CACHED_GRAMMARS)(self._compile)
 
@@ -54,11 +63,6 @@ class GrammarCompiler:
         Tenants share nothing here, or a quick answer would betray another's schema.
         """
         return GrammarConstraint(self._compile_once(grammar, tenant).deep_copy(), self._spec)
-
-    @cached_property
-    def vocabulary(self) -> LLTokenizer:
-        source = (self._spec.checkpoint.folder() / "tokenizer.json").read_text("utf-8")
-        return LLTokenizer(source, eos_token=sorted(self._spec.end_tokens) or None)
 
     def _compile(self, grammar: str, _tenant: str) -> LLMatcher:
         def build() -> LLMatcher:

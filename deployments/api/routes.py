@@ -24,13 +24,13 @@ from warmkv.deployments.api.keys import ApiKeys
 from warmkv.deployments.api.outcome import Outcome
 from warmkv.deployments.api.response import GenerationResponse
 from warmkv.deployments.api.settings import ApiSettings
+from warmkv.engine.async_engine import THREADS_PER_TENANT
 from warmkv.engine.core.request import TokenLimits
 from warmkv.engine.model.spec import ModelSpec
 
 T = TypeVar("T")
 B = TypeVar("B", bound=schemas.Body)
 
-THREADS_PER_TENANT = 2  # its own, so that its long texts, even abandoned ones, hold up no other
 MAX_UNPROCESSED_BODIES = 1024  # of one tenant
 
 

@@ -21,12 +21,9 @@ class Tokenizer:
 
     def __init__(self, spec: ModelSpec) -> None:
         folder, name = spec.checkpoint.folder(), spec.checkpoint.name
-        if not (folder / "tokenizer.json").exists():
-            raise StartupError(f"Model {name!r} has no tokenizer.json.")
         self.grammars = GrammarCompiler(spec)
         try:
             self.pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            vocabulary = self.grammars.vocabulary
         except Exception as error:  # the tokenizers library raises nothing narrower
             raise StartupError(f"The tokenizer of {name!r} cannot be used: {error}") from error
         self._encoder = self.pretrained.backend_tokenizer
@@ -34,7 +31,7 @@ class Tokenizer:
         self._encoder.no_padding()
 
         # Both tables are indexed by token. Rows that only pad a model's vocabulary spell nothing.
-        added = self.pretrained.added_tokens_decoder
+        vocabulary, added = self.grammars.vocabulary, self.pretrained.added_tokens_decoder
         self.token_bytes = [vocabulary.decode_bytes([t]) for t in range(vocabulary.vocab_size)]
         size = max(spec.vocab_size, max(added, default=0) + 1)
         self.token_bytes += [b""] * (size - len(self.token_bytes))

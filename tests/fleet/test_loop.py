@@ -1,7 +1,9 @@
 """The step loop: its health, and that nobody is left waiting on it."""
 
+import asyncio
 import queue
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -9,7 +11,7 @@ from tests.support.cluster import wait_until
 from tests.support.engines import assert_clean, make_request
 from tests.support.stand_in import expected_answer, stand_in_engine
 from warmkv.engine import loop as loop_module
-from warmkv.engine.async_engine import AsyncEngine
+from warmkv.engine.async_engine import AsyncEngine, ConstraintMaker
 from warmkv.engine.loop import EngineFailedError, EngineLoop
 
 
@@ -160,3 +162,24 @@ async def test_an_async_stream_gives_the_answer_and_closing_one_aborts_it():
     await endless.aclose()
     await backend.loop.run(assert_clean)
     backend.loop.close()
+
+
+async def test_one_tenants_slow_grammars_do_not_hold_up_anothers():
+    finish = threading.Event()
+
+    def compile_grammar(grammar, tenant):
+        assert grammar == "quick" or finish.wait(240)
+        return grammar
+
+    def make(grammar, tenant):
+        return asyncio.create_task(
+            maker(replace(make_request([1], tenant=tenant), grammar=grammar))
+        )
+
+    maker = ConstraintMaker(compile_grammar)
+    slow = [make("slow", "alice") for _ in range(64)]  # more than any default executor's threads
+    try:
+        assert await asyncio.wait_for(make("quick", "bob"), 120) == "quick"
+    finally:
+        finish.set()
+    assert await asyncio.gather(*slow) == ["slow"] * 64

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from warmkv.deployments.api.chat_choice import ChatChoice
@@ -84,6 +84,9 @@ class ServedModel:
             logprobs=body.top_logprobs if body.logprobs else None,
             stop=None if must_call else body.stop,  # or a call might not fit its schema
         )
+        if params.max_tokens is None and params.logprobs is not None:
+            most = MAX_LOGPROB_ENTRIES // (params.n * (1 + params.logprobs))
+            params = replace(params, max_tokens=max(most, params.min_tokens))
         try:
             prompt = self._encode(text, body.add_special_tokens)
             requests = self._requests(body, outcome, [prompt], params, grammar)
@@ -234,7 +237,7 @@ class ServedModel:
             limits.check(request)
             _check_room(body, len(prompt), limits.max_model_len)
             requests += choice_requests(request)
-        _check_logprobs_size(requests, limits.max_model_len)
+        _check_logprobs_size(requests)
         return requests
 
 
@@ -261,11 +264,12 @@ def _check_room(body: GenerationBody, prompt_length: int, max_model_len: int) ->
         )
 
 
-def _check_logprobs_size(requests: list[Request], max_model_len: int) -> None:
+def _check_logprobs_size(requests: list[Request]) -> None:
     params = requests[0].params
     if params.logprobs is None:
         return
-    positions = len(requests) * (max_model_len if params.max_tokens is None else params.max_tokens)
+    assert params.max_tokens is not None
+    positions = len(requests) * params.max_tokens
     if params.prompt_logprobs is not None:
         positions += sum(len(request.prompt) for request in requests)
     if (entries := positions * (1 + params.logprobs)) > MAX_LOGPROB_ENTRIES:

@@ -18,6 +18,7 @@ MAX_SALT_CHARS = 1024
 # Other servers' fields that would change the answer, each with the value that does not.
 UNSUPPORTED: dict[str, Any] = {
     "best_of": 1,
+    "include_reasoning": True,
     "length_penalty": 1,
     "mirostat": 0,
     "modalities": ["text"],
@@ -25,9 +26,11 @@ UNSUPPORTED: dict[str, Any] = {
     "typical_p": 1,
 } | dict.fromkeys(
     """allowed_token_ids audio bad_words chat_template documents function_call functions grammar
-    guided_choice guided_grammar guided_json guided_regex json_schema logits_processors
-    prompt_embeds prompt_logprobs reasoning_effort return_token_ids return_tokens_as_token_ids
-    structured_outputs suffix truncate_prompt_tokens use_beam_search verbosity web_search_options
+    guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern json_schema
+    logits_processors logprob_token_ids prompt_embeds prompt_logprobs reasoning_effort
+    repetition_detection return_token_ids return_tokens_as_token_ids structural_tag
+    structured_outputs suffix thinking_token_budget truncate_prompt_tokens use_beam_search verbosity
+    watermarking web_search_options
     """.split()  # noqa: SIM905
 )
 
@@ -188,9 +191,10 @@ def too_large() -> ApiError:
 
 def validate(kind: type[B], data: dict[str, Any]) -> B:
     for name in UNSUPPORTED.keys() & data.keys():
-        value = data[name]
-        # Null, false and empty ask for nothing. Zero does, as in `prompt_logprobs`.
-        if (value or type(value) in (int, float)) and value != UNSUPPORTED[name]:
+        value, harmless = data[name], UNSUPPORTED[name]
+        # Null and empty ask for nothing, nor does false, unless it turns a default off.
+        asks = value or type(value) in (int, float) or (value is False and harmless is True)
+        if asks and value != harmless:
             raise RequestError(f"{name} is not supported.", name)
     try:
         return kind.model_validate(data)

@@ -69,6 +69,8 @@ class ChatTemplate:
                 f"chat_template_kwargs must not set {min(taken)!r}.", "chat_template_kwargs"
             )
         conversation = [self._normalize(message) for message in messages]
+        if self.tool_format is LLAMA3:
+            conversation = _one_call_a_turn(conversation)
         try:
             prompt = self._pretrained.apply_chat_template(
                 conversation,
@@ -122,6 +124,27 @@ def _tool_format(source: str) -> ToolFormat | None:
     if HERMES.opener in source:
         return HERMES if '"arguments"' in source.replace("\\", "") else None
     return LLAMA3 if '"parameters":' in source.replace("\\", "") else None
+
+
+def _one_call_a_turn(conversation: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Llama's templates refuse a turn with several calls. Put each just before its result."""
+    turns: list[dict[str, Any]] = []
+    unanswered: list[dict[str, Any]] = []
+    for message in conversation:
+        if message.get("role") != "tool":
+            turns += unanswered
+            unanswered = [
+                {**message, "content": "" if index else message["content"], "tool_calls": [call]}
+                for index, call in enumerate(message.get("tool_calls", ()))
+            ]
+            if unanswered:
+                continue
+        elif unanswered:
+            ids = [turn["tool_calls"][0].get("id") for turn in unanswered]
+            answered = message.get("tool_call_id")
+            turns.append(unanswered.pop(ids.index(answered) if answered in ids else 0))
+        turns.append(message)
+    return turns + unanswered
 
 
 def _text_of(content: str | Sequence[Mapping[str, Any]]) -> str:

@@ -10,7 +10,7 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 
 from tests.support.api import WEATHER, serve_api, user
-from warmkv.deployments.api.jobs import MAX_TOKENIZED
+from warmkv.deployments.api.jobs import MAX_LOGPROB_ENTRIES, MAX_TOKENIZED
 from warmkv.deployments.api.schemas import MAX_BODY_BYTES
 from warmkv.deployments.settings import ServerSettings
 from warmkv.engine.core.request import TokenLimits
@@ -59,6 +59,8 @@ BAD_ANYWHERE = {
     "prompt_logprobs": [0, 1],
     "guided_json": [{"type": "object"}],
     "use_beam_search": [True],
+    "thinking_token_budget": [0, 64],
+    "include_reasoning": [False],
 }
 BAD = {
     CHAT: {
@@ -162,6 +164,13 @@ def test_a_prompt_of_megabytes_is_refused_from_its_beginning(scripted):
 def test_a_text_of_megabytes_is_not_tokenized_for_counting(scripted):
     status, body = scripted.post("/tokenize", {"prompt": "1" * (MAX_TOKENIZED + 1)})
     assert (status, body["error"]["param"]) == (400, "prompt")
+
+
+def test_a_chat_with_no_length_is_cut_to_the_logprobs_limit_and_not_refused(serve_tiny):
+    with serve_tiny(limits=TokenLimits(512, 131_072)) as api:
+        api.fleet.script = [RuntimeError("The request got as far as the fleet.")]
+        api.post(CHAT, GOOD[CHAT] | {"n": 2, "logprobs": True, "top_logprobs": 20})
+        assert api.fleet.requests[0].params.max_tokens == MAX_LOGPROB_ENTRIES // (2 * 21)
 
 
 def test_a_long_text_of_few_tokens_is_served(scripted):

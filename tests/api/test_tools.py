@@ -6,7 +6,7 @@ import jsonschema
 import openai
 import pytest
 
-from tests.support.api import LLAMA3_TEMPLATE, WEATHER, chat_both_ways
+from tests.support.api import LLAMA3_TEMPLATE, WEATHER, chat_both_ways, user
 from tests.support.chat_model import END, MARKERS
 
 OSLO = '{"city": "Oslo", "note": "} </tool_call> \\" é"}'
@@ -82,6 +82,23 @@ def test_llama_3_calls_are_bare_objects(serve_tiny):
         call = f'{{"name": "weather", "parameters": {OSLO}}}'
         assert reply_to(call) == ("", [("weather", OSLO)], "tool_calls")
         assert reply_to('{"name": "Ada"}') == ('{"name": "Ada"}', [], "stop")
+
+
+def test_several_llama_3_calls_can_be_sent_back_with_their_results(serve_tiny):
+    with serve_tiny(chat_template=LLAMA3_TEMPLATE) as api:
+        calls = "; ".join(f'{{"name": "weather", "parameters": {{"n": {n}}}}}' for n in range(3))
+        api.fleet.script = [*(8 + byte for byte in calls.encode()), END]
+        message = api.chat("Hi", tools=TOOLS).choices[0].message
+        results = [
+            {"role": "tool", "tool_call_id": message.tool_calls[n].id, "content": f"result {n}"}
+            for n in (1, 0)
+        ]
+        api.chat([*user("Hi"), message, *results, *user("And?")], tools=TOOLS)
+        _, prompt = api.post("/detokenize", {"tokens": api.fleet.requests[-1].prompt.tolist()})
+    assert prompt["prompt"].endswith(
+        '[user]Hi[assistant]{"n": 1}[tool]result 1[assistant]{"n": 0}[tool]result 0'
+        '[assistant]{"n": 2}[user]And?[assistant]'
+    )
 
 
 def test_an_unknown_tool_format_is_refused(serve_tiny):

@@ -36,7 +36,10 @@ You can call these tools:
 LLAMA3_TEMPLATE = """\
 {{ bos_token }}
 {%- if tools %}Call one of {{ tools | tojson }} as {"name": ..., "parameters": ...}.{% endif %}
-{%- for message in messages %}[{{ message.role }}]{{ message.content }}{% endfor %}[assistant]"""
+{%- for message in messages %}[{{ message.role }}]{{ message.content }}
+{%- if message.tool_calls | length > 1 %}{{ raise_exception("One call a turn.") }}{% endif %}
+{%- for call in message.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}
+{%- endfor %}[assistant]"""
 
 WEATHER = {
     "type": "function",
@@ -147,7 +150,9 @@ def serve_api(settings, spec, limits, make_fleet=ScriptedFleet, *, key="none"):
 
     fleet = loop.run_until_complete(make())
     app = build_api(settings, spec, lambda: limits, fleet)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
+    # By default it would close an idle connection just when the client's pool gives one up.
+    quiet = {"log_config": None, "access_log": False}
+    server = uvicorn.Server(uvicorn.Config(app, ws="none", timeout_keep_alive=3600, **quiet))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         api = ApiServer(listener.getsockname()[1], fleet, settings.model_name, key)
         thread = threading.Thread(

@@ -16,6 +16,7 @@ from warmkv.deployments.settings import ServerSettings
 from warmkv.deployments.waiting_room import WaitingRoom
 from warmkv.engine.core.request import Request, Update
 from warmkv.engine.errors import RequestError
+from warmkv.engine.loop import EngineFailedError
 
 logger = logging.getLogger(__name__)
 
@@ -145,7 +146,8 @@ class Dispatcher:
         cause = str(error).partition("\n")[0]
         logger.warning("Request %r lost its replica. %s", call.request.id, cause)
         if call.acceptance:
-            self._placer.suspect(call.acceptance.replica)
+            has_ended = isinstance(error, EngineFailedError)  # a lost connection may come back
+            self._placer.suspect(call.acceptance.replica, for_good=has_ended)
         if losses == MAX_LOST_REPLICAS:
             raise UnavailableError(f"The request lost its replica {losses} times.") from error
         self.resumed_streams += 1

@@ -1,5 +1,6 @@
 """One ingress's view of the Engine replicas, and its choice between them. Imports no Ray."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Set
 from typing import ClassVar
@@ -75,9 +76,10 @@ class Placer:
         for address in known - self.profiles.keys():
             self._on_departure(address)
 
-    def suspect(self, address: str) -> None:
+    def suspect(self, address: str, *, for_good: bool) -> None:
         """Keep requests from a replica that lost one. Its cache would attract the retry."""
-        self._suspect_until[address] = time.monotonic() + SUSPECT_FOR_S
+        until = math.inf if for_good else time.monotonic() + SUSPECT_FOR_S
+        self._suspect_until[address] = max(until, self._suspect_until.get(address, until))
 
     def rank(self, call: Call, candidates: Set[str]) -> list[str]:
         """Order the candidates that may serve `call`, and count it as placed on the first.

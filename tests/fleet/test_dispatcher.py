@@ -14,6 +14,7 @@ from warmkv.deployments.placer import Placer
 from warmkv.deployments.settings import ServerSettings
 from warmkv.engine.core.request import Update
 from warmkv.engine.errors import RequestError
+from warmkv.engine.loop import EngineFailedError
 from warmkv.engine.model.checkpoint import Checkpoint
 
 SPEC = SimpleNamespace(
@@ -81,6 +82,18 @@ async def test_a_poisonous_request_reaches_only_a_few_replicas():
         await answer
     fleet.start()
     assert (await fleet.attempt())[0].acceptance.replica not in struck
+
+
+async def test_a_failed_engine_gets_no_request_however_long_serve_takes_to_remove_it(monkeypatch):
+    monkeypatch.setattr("warmkv.deployments.placer.SUSPECT_FOR_S", 0)
+    fleet = Fleet("ab")
+    fleet.start()
+    failed, outcome = await fleet.attempt()
+    outcome.set_result(EngineFailedError("The audit failed."))
+    unreachable, outcome = await fleet.attempt()
+    outcome.set_exception(ConnectionError())
+    last, _ = await fleet.attempt()
+    assert last.acceptance.replica == unreachable.acceptance.replica != failed.acceptance.replica
 
 
 async def test_a_request_that_a_replica_refuses_is_not_tried_again():

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import http.client
 import logging
 import os
 import signal
@@ -24,6 +25,7 @@ from warmkv.gc_pause import collector_paused
 APP = "warmkv"
 DRAIN_S = 10.0
 POLL_S = 0.2
+HEALTH_PATIENCE_S = 30.0
 CONTROLLER_PATIENCE_S = 120.0  # loading a large model can stall the whole machine
 
 _PRIVATE_CLUSTER = {
@@ -108,6 +110,7 @@ def _start(settings: ServerSettings, host: str, port: int) -> None:
         [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
     )
     asyncio.run(_until_running())
+    _until_healthy(host, port)
 
 
 async def _until_running() -> None:
@@ -130,6 +133,18 @@ async def _until_running() -> None:
                 raise StartupError(state.failure)
         if states and all(len(state.running) >= state.wanted for state in states):
             return
+
+
+def _until_healthy(host: str, port: int) -> None:
+    """The proxy and the ingress learn of the replicas a moment after the controller."""
+    deadline = time.monotonic() + HEALTH_PATIENCE_S  # a firewall may keep this process out
+    while (remaining_s := deadline - time.monotonic()) > 0:
+        connection = http.client.HTTPConnection(host, port, timeout=remaining_s)
+        with contextlib.suppress(OSError), contextlib.closing(connection):
+            connection.request("GET", "/health")
+            if connection.getresponse().status == http.HTTPStatus.OK:
+                return
+        time.sleep(POLL_S)
 
 
 def _drain() -> None:

@@ -177,8 +177,9 @@ def test_killing_a_replica_changes_no_text_and_no_usage(server):
     streams = start("disturbed")
     while len(streams[0].text) < len(text) / 3:
         streams[0].read()
-    for pid in pids:
-        os.kill(pid, signal.SIGKILL)
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # so that neither takes the other's streams
+        for pid in pids:
+            os.kill(pid, number)
 
     assert [stream.finish() for stream in streams] == undisturbed
     assert resumed_streams() - resumed == len(streams)

@@ -190,7 +190,8 @@ def test_no_counter_ever_fell_whichever_ingress_answered(story):
 
 def test_a_prefix_that_was_pushed_out_is_missed_as_evicted(story):
     page = story.scrape_with("ingress_up", 2)
-    assert page.total("prefix_cache_missed_tokens_total", cause="evicted") >= 256
+    # A summary's false positive may book one block as another replica's.
+    assert page.total("prefix_cache_missed_tokens_total", cause="evicted") >= 256 - 16
 
 
 def test_a_replica_with_a_stuck_step_loop_still_shows_its_requests(story):
@@ -216,8 +217,11 @@ def test_promtool_accepts_the_page_and_the_manual_and_alerts_match_it(story):
 
 def test_status_shows_each_replica(story, capsys):
     running = fleet.running()
-    assert main(["status", f"{story.server.url}/v1"]) == 0
-    shown = capsys.readouterr().out
     assert running
-    for name in running:
-        assert re.search(rf"{name} +cpu", shown)
+
+    def shows_all():  # a replica that answers late is shown without its device
+        assert main(["status", f"{story.server.url}/v1"]) == 0
+        shown = capsys.readouterr().out
+        return all(re.search(rf"{name} +cpu", shown) for name in running)
+
+    wait_until(shows_all, "the status has every replica")

@@ -70,8 +70,7 @@ def test_of_rays_actors_only_the_engines_load_torch(server):
     def loads_torch(kind):
         return [
             "libtorch" in Path(f"/proc/{process.pid}/maps").read_text()
-            for process in server.processes()
-            if process.cmdline()[0].startswith(f"ray::{kind}")
+            for process in server.processes(f"ray::{kind}")
         ]
 
     assert loads_torch("ServeReplica:warmkv:Engine") == [True, True]

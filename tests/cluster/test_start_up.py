@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from tests.support.cluster import PATIENCE_S, serve_run, wait_until, warmkv_serve
+from tests.support.cluster import PATIENCE_S, RAYLET, serve_run, wait_until, warmkv_serve
 from tests.support.streams import Stream, new_prompt
 from warmkv.cli.main import main
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.cluster
 
 def assert_ends(server, status, within_s=PATIENCE_S):
     """A process that Ray was just starting ends only once it has found the cluster gone."""
-    assert server.process.wait(PATIENCE_S) == status
+    assert server.process.wait(PATIENCE_S) == status, server.output
     wait_until(lambda: not server.processes(), "no process is left", within_s)
 
 
@@ -33,7 +33,7 @@ def test_it_says_where_it_is_ready_and_sigterm_lets_a_stream_finish(tiny_model):
 
 def test_ctrl_c_during_start_up_leaves_no_process(tiny_model):
     with warmkv_serve("--model", tiny_model) as server:
-        wait_until(lambda: any(it.name() == "raylet" for it in server.processes()), "Ray starts")
+        wait_until(lambda: server.processes(RAYLET), "Ray starts")
         os.killpg(server.process.pid, signal.SIGINT)
         assert_ends(server, 130)
 

@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATIENCE_S = 240
+RAYLET = r"\S*/raylet "
 
 
 def wait_until(condition, what, timeout_s=PATIENCE_S):
@@ -126,19 +127,23 @@ class Server(Endpoint):
         text = "".join(log.read_text() for log in logs)
         return {name: int(pid) for name, pid in re.findall(started, text)}
 
-    def processes(self):
-        """All that the command started and that still run, orphans included."""
+    def processes(self, title=""):
+        """All that the command started and that still run, orphans included.
+
+        `title` is a pattern for the start of their command lines.
+        """
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(OSError, psutil.Error):
                 is_ours = os.getsid(process.pid) == self.process.pid
-                if is_ours and process.status() != psutil.STATUS_ZOMBIE:
+                is_alive = is_ours and process.status() != psutil.STATUS_ZOMBIE
+                if is_alive and re.match(title, " ".join(process.cmdline())):
                     found.append(process)
         return found
 
     def assert_clean(self):
         """Wait until no replica has a request or a block in use, and audit each."""
-        raylet = next(process for process in self.processes() if process.name() == "raylet")
+        raylet = self.processes(RAYLET)[0]
         address = re.search(r"--gcs-address=(\S+)", " ".join(raylet.cmdline()))[1]
         probe = subprocess.run(
             [sys.executable, "-m", "tests.support.fleet"],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import threading
 from array import array
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from functools import lru_cache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from warmkv.engine.errors import RequestError, StartupError
+from warmkv.engine.model.checkpoint import read_json
 from warmkv.engine.model.spec import ModelSpec
 
 CACHED_GRAMMARS = 32
@@ -49,10 +51,12 @@ class GrammarCompiler:
         folder, name = spec.checkpoint.folder(), spec.checkpoint.name
         if not (folder / "tokenizer.json").exists():
             raise StartupError(f"Model {name!r} has no tokenizer.json.")
+        # llguidance would pad or cut the text that a grammar forces.
+        plain = {"padding": None, "truncation": None}
+        source = json.dumps(read_json(folder / "tokenizer.json") | plain)
         try:
-            source = (folder / "tokenizer.json").read_text("utf-8")
             self.vocabulary = LLTokenizer(source, eos_token=sorted(spec.end_tokens) or None)
-        except (OSError, ValueError) as error:
+        except ValueError as error:
             raise StartupError(f"The tokenizer of {name!r} cannot be used: {error}") from error
         self._spec = spec
         self._compile_once = lru_cache(CACHED_GRAMMARS)(self._compile)

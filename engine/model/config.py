@@ -96,7 +96,7 @@ def _describe(checkpoint: Checkpoint, path: Path) -> ModelSpec:
         dtype=str(config.dtype or "float32").removeprefix("torch."),
         vocab_size=config.vocab_size,
         context_limit=scaling.context_limit,
-        end_tokens=_end_tokens(config, path.with_name("generation_config.json")),
+        end_tokens=_end_tokens(config, path.parent),
         layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,
         intermediate_size=config.intermediate_size,
@@ -176,10 +176,23 @@ def _windowed_layers(config: PreTrainedConfig) -> frozenset[int]:
     return layers
 
 
-def _end_tokens(config: PreTrainedConfig, generation_path: Path) -> frozenset[int]:
-    tokens = read_json(generation_path).get("eos_token_id") if generation_path.exists() else None
+def _end_tokens(config: PreTrainedConfig, folder: Path) -> frozenset[int]:
+    path = folder / "generation_config.json"
+    tokens = read_json(path).get("eos_token_id") if path.exists() else None
     tokens = config.eos_token_id if tokens is None else tokens
     tokens = [] if tokens is None else tokens if isinstance(tokens, list) else [tokens]
     if any(type(token) is not int for token in tokens):
-        raise StartupError(f"eos_token_id in {generation_path} must be token ids, not {tokens}.")
+        raise StartupError(f"eos_token_id in {path} must be token ids, not {tokens}.")
+    tokens = tokens + _tokenizers_end_tokens(folder)
     return frozenset(token for token in tokens if 0 <= token < config.vocab_size)
+
+
+def _tokenizers_end_tokens(folder: Path) -> list[int]:
+    """Many chat fine-tunes name the end of a turn only here, and keep their base's configs."""
+    config, tokenizer = folder / "tokenizer_config.json", folder / "tokenizer.json"
+    if not (config.exists() and tokenizer.exists()):
+        return []
+    named = read_json(config).get("eos_token")
+    text = named.get("content") if isinstance(named, dict) else named
+    added = read_json(tokenizer).get("added_tokens", [])
+    return [token["id"] for token in added if token["content"] == text]

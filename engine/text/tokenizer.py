@@ -23,7 +23,9 @@ class Tokenizer:
         folder, name = spec.checkpoint.folder(), spec.checkpoint.name
         self.grammars = GrammarCompiler(spec)
         try:
-            self.pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.pretrained = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False, mistral_format=False
+            )
         except Exception as error:  # the tokenizers library raises nothing narrower
             raise StartupError(f"The tokenizer of {name!r} cannot be used: {error}") from error
         self._encoder = self.pretrained.backend_tokenizer

@@ -152,6 +152,14 @@ def test_end_tokens_are_the_generation_configs_or_else_the_models(llama, generat
     assert open_weights(llama)[0].end_tokens == expected
 
 
+@pytest.mark.parametrize("named", ["<|eot|>", {"content": "<|eot|>", "__type": "AddedToken"}])
+def test_the_tokenizers_own_end_token_ends_an_answer_too(llama, named):
+    added = [{"id": 4, "content": "<|start|>"}, {"id": 5, "content": "<|eot|>"}]
+    (llama / "tokenizer.json").write_text(json.dumps({"added_tokens": added}))
+    (llama / "tokenizer_config.json").write_text(json.dumps({"eos_token": named}))
+    assert open_weights(llama)[0].end_tokens == {2, 5}
+
+
 def test_a_replica_loads_a_spec_without_transformers(tmp_path):
     save_tiny_model(tmp_path, "qwen2", **rope("yarn", **YARN))
     program = """

@@ -10,6 +10,7 @@ from unittest import mock
 
 import jsonschema
 import pytest
+import tokenizers
 from llguidance import LLMatcher
 
 from tests.support.api import WEATHER
@@ -131,3 +132,17 @@ def test_the_package_and_grammars_import_no_torch_or_transformers():
         "sys.exit(bool({'torch', 'transformers', 'ray'} & sys.modules.keys()))"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_padding_and_truncation_saved_with_a_tokenizer_reach_no_prompt_and_no_grammar(tmp_path):
+    def tokens_of_a_text():
+        tokenizer = Tokenizer(read_spec(EngineSettings(model=str(tmp_path))))
+        prompt = tokenizer.encode(OSLO, add_special_tokens=True, limit=1024)
+        return prompt, tokenizer.grammars.vocabulary.tokenize_str(OSLO)
+
+    path = str(save_chat_model(tmp_path) / "tokenizer.json")
+    expected, saved = tokens_of_a_text(), tokenizers.Tokenizer.from_file(path)
+    saved.enable_truncation(8)
+    saved.enable_padding(length=64)
+    saved.save(path)
+    assert tokens_of_a_text() == expected

@@ -110,6 +110,7 @@ def test_null_and_absent_fields_take_the_models_defaults_and_unknown_ones_are_ig
         assert len({request.seed for request in api.fleet.requests}) == 4
     assert absent == null == unknown
     assert (absent.temperature, absent.top_k) == (0.75, 200)
+    assert (absent.top_p, absent.min_p, absent.repetition_penalty) == (0.999, 1e-4, 1.001)
     assert (given.temperature, given.top_k) == (0, -1)
 
 

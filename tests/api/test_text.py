@@ -107,6 +107,19 @@ def test_a_template_that_writes_the_start_token_gets_no_second_one(serve_tiny, c
     assert chat.count(START) == completion.count(START) == 1
 
 
+def test_a_request_can_turn_special_tokens_and_the_generation_prompt_on_or_off(serve_tiny):
+    with serve_tiny(chat_template=LLAMA3_TEMPLATE) as api:
+        api.fleet.script = [END]
+        api.chat("Hi", extra_body={"add_special_tokens": True})
+        api.complete("Hi", extra_body={"add_special_tokens": False})
+        assert [request.prompt.count(START) for request in api.fleet.requests] == [2, 0]
+    with serve_tiny() as api:
+        api.fleet.script = [END]
+        api.chat("Hi")
+        api.chat("Hi", extra_body={"add_generation_prompt": False})
+        assert [request.prompt.count(START) for request in api.fleet.requests] == [2, 1]
+
+
 def test_no_turn_is_lost_whatever_form_its_content_has(smol_spec):
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
     sent = [

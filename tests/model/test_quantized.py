@@ -97,5 +97,6 @@ def test_a_4_bit_model_keeps_serving_while_its_full_pool_turns_over_twenty_times
     hits = [(request, updates) for request, updates in served if updates[0].cached_tokens]
     again = run_requests(fresh, [request for request, _ in hits])
     assert len(hits) > 20
+    assert not any(updates[0].cached_tokens for updates in again)
     for (_, updates), expected in zip(hits, again, strict=True):
         assert [update.token for update in updates] == [update.token for update in expected]

@@ -50,5 +50,6 @@ def save_chat_model(folder):
         chat_template=TEMPLATE,
     ).save_pretrained(folder)
     generation = {"eos_token_id": [END, SECOND_END], "do_sample": True, "temperature": 0.75}
-    (folder / "generation_config.json").write_text(json.dumps(generation | {"top_k": 200}))
+    generation |= {"top_k": 200, "top_p": 0.999, "min_p": 1e-4, "repetition_penalty": 1.001}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
     return folder

@@ -43,6 +43,7 @@ class BlockCopier:
         # All that decides what a block holds. Only replicas that agree on it exchange blocks.
         self.origin = (
             spec,
+            spec.checkpoint.weights_version(),
             cache.format,
             settings.device,
             settings.dtype,

@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import hashlib
 import json
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 from huggingface_hub.utils.tqdm import tqdm
+from xxhash import xxh3_128
 
 from warmkv.engine.errors import StartupError
 
@@ -79,6 +81,16 @@ class Checkpoint:
                 else f"Model {self.name!r} lacks the shard {missing[0]!r} of its {_SHARD_INDEX}."
             )
         return [folder / name for name in names]
+
+    def weights_version(self) -> str:
+        """The commit. A folder has none and may be overwritten, so its weights are read through."""
+        if self.revision:
+            return self.revision
+        digest = xxh3_128()
+        for path in self.weight_files():
+            with path.open("rb") as file:
+                hashlib.file_digest(file, lambda: digest)
+        return digest.hexdigest()
 
     def _whole_copy(self) -> Path | None:
         """The hub's cache folder for this revision, if it can serve with no network at all."""

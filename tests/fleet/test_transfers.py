@@ -1,13 +1,14 @@
 """KV moving between real engines in one process."""
 
 import asyncio
+import shutil
 from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.support.engines import assert_clean, make_request
-from tests.support.models import save_tiny_model
+from tests.support.models import edit_tensors, save_tiny_model
 from warmkv.deployments import block_copier, transfers
 from warmkv.deployments.rules.report import Reporter
 from warmkv.deployments.rules.transfers import Pull
@@ -107,6 +108,16 @@ async def test_replicas_of_different_formats_exchange_nothing(join, difference):
     await holder.answer()
     await other.transfers.warm_start(["holder"])
     assert (await other.answer(pull=Pull("holder", WHOLE_BLOCKS)))[0] == 0
+
+
+async def test_new_weights_in_the_same_folder_get_no_blocks_of_the_old(join, model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    old = join("old", model=str(folder))
+    await old.answer()
+    edit_tensors(folder, lambda tensors: tensors["model.layers.0.self_attn.v_proj.weight"].neg_())
+    new = join("new", model=str(folder))
+    await new.transfers.warm_start(["old"])
+    assert (await new.answer(pull=Pull("old", WHOLE_BLOCKS)))[0] == 0
 
 
 @pytest.mark.parametrize("fault", ["dies", "hangs"])

@@ -94,11 +94,11 @@ class Placer:
         }
         if not reports:
             return []
-        if call.avoid and len(reports) > 1:
-            reports.pop(call.avoid, None)
         self._router.forget(request.id)  # Serve asks again when no replica accepted
         chain = TokenChain(request.known_tokens(), self._block_size, request.salt)
         route = self._router.route(chain, reports, now)
+        # A replica that gave the request back comes last, and may still send its prefix.
+        route.ranked.sort(key=lambda address: address == call.avoid)
         best = route.ranked[0]
         self._router.place(request.id, route, best, now)
         limits = pull_limits(self._settings, self.profiles[best].kv_bytes_per_token)

@@ -116,6 +116,18 @@ async def test_being_given_back_moves_a_request_and_counts_as_no_loss():
     assert "".join(replicas) in ("ababab", "bababa")
 
 
+async def test_a_request_that_is_given_back_pulls_its_prefix_from_the_replica_that_gave_it():
+    fleet, prompt = Fleet("ab"), [7] * 4000
+    fleet.start(prompt)
+    holder = (await fleet.attempt())[0].acceptance.replica
+    fleet.start(prompt)
+    waiting, outcome = await fleet.attempt()
+    outcome.set_result(GivenBackError())
+    moved, _ = await fleet.attempt()
+    assert waiting.acceptance.replica == holder != moved.acceptance.replica
+    assert moved.pull.holder == holder
+
+
 async def test_a_wait_for_a_replica_has_a_deadline():
     fleet = Fleet("", queue_timeout_s=0.01)
     with pytest.raises(UnavailableError, match="No replica"):

@@ -9,7 +9,7 @@ from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouter
 from ray.serve.exceptions import RayServeException
 
 from warmkv.deployments.autoscaling import SaturationPolicy
-from warmkv.deployments.controller import ENGINE, INGRESS
+from warmkv.deployments.controller import ENGINE, INGRESS, reserved_cpus
 from warmkv.deployments.imports import read_spec_without_torch
 from warmkv.deployments.ingress import Ingress
 from warmkv.deployments.replica import Replica
@@ -25,6 +25,7 @@ MAX_ONGOING_REQUESTS = 50_000
 ENGINE_DRAIN_S = 600.0  # streams that last longer go on elsewhere
 INGRESS_DRAIN_S = 3600.0  # streams that last longer are cut
 LOOK_BACK_S = 10.0
+REPLACED_AT_ONCE = 0.2  # of the replicas, in an update
 
 _LOGGING = {"enable_access_log": False}
 
@@ -46,13 +47,17 @@ def assemble(
         ray.init()
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     settings, reservation = divide(settings, spec, nodes)
+    earlier_cpus = reserved_cpus()
+    # In turns, Serve would wait for the added replicas first, whose cores the old ones hold.
+    splits_cores = 0 < reservation["num_cpus"] < (earlier_cpus or 0)
     # With no choice to make, reports would only take time from the kernels.
     report_period_s = 5.0 if settings.max_replicas == 1 else 0.25
     engine = serve.deployment(
         replica,
         name=ENGINE,
         ray_actor_options=reservation,
-        autoscaling_config=_autoscaling(settings),
+        autoscaling_config=_autoscaling(settings, is_update=earlier_cpus is not None),
+        rolling_update_percentage=1.0 if splits_cores else REPLACED_AT_ONCE,
         request_router_config=RequestRouterConfig(
             request_router_class=PrefixRouter,  # type: ignore[arg-type]
             request_routing_stats_period_s=report_period_s,  # type: ignore[arg-type]
@@ -75,12 +80,13 @@ def assemble(
     return ingress.bind(settings, spec, engine.bind(settings, spec))
 
 
-def _autoscaling(settings: ServerSettings) -> AutoscalingConfig:
+def _autoscaling(settings: ServerSettings, *, is_update: bool) -> AutoscalingConfig:
     assert settings.max_replicas
     return AutoscalingConfig(
         min_replicas=settings.min_replicas,
         # Even a fleet that may sleep starts one, so that a model which cannot load shows at once.
-        initial_replicas=1 if settings.min_replicas == 0 else None,
+        # In an update, Serve would cut a busy fleet to that one.
+        initial_replicas=1 if settings.min_replicas == 0 and not is_update else None,
         max_replicas=settings.max_replicas,
         upscale_delay_s=settings.upscale_delay_s,
         downscale_delay_s=settings.downscale_delay_s,

@@ -3,7 +3,8 @@
 import asyncio
 import functools
 import re
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -22,10 +23,20 @@ class DeploymentState:
     wanted: int
     replicas: dict[str, str]  # Serve's state by address: STARTING, RUNNING, STOPPING and so on
     failure: str | None  # why replicas cannot start
+    # By address, how long each replica that has no process yet has waited for a GPU or cores.
+    unplaced_s: dict[str, float] = field(default_factory=dict)
 
     @property
     def running(self) -> list[str]:
         return [address for address, state in self.replicas.items() if state == "RUNNING"]
+
+    @property
+    def unplaced_for_s(self) -> float:
+        """The longest wait of a replica that is still wanted."""
+        waits = (
+            s for address, s in self.unplaced_s.items() if self.replicas[address] == "STARTING"
+        )
+        return max(waits, default=0)
 
 
 async def deployment_states(app: str) -> dict[str, DeploymentState]:
@@ -37,9 +48,27 @@ async def deployment_states(app: str) -> dict[str, DeploymentState]:
             deployment["target_num_replicas"],
             {replica["actor_name"]: replica["state"] for replica in deployment["replicas"]},
             start_failure(deployment["message"]),
+            {
+                replica["actor_name"]: time.time() - replica["start_time_s"]
+                for replica in deployment["replicas"]
+                if replica.get("pid") is None and replica["state"] in ("STARTING", "STOPPING")
+            },
         )
         for name, deployment in deployments.items()
     }
+
+
+def reserved_cpus() -> float | None:
+    """What each replica of an earlier config has. None at a first start, or while it sleeps."""
+    details: Any
+    try:
+        details = ray.get(_controller().get_serve_instance_details.remote(), timeout=TIMEOUT_S)
+    except (RayError, ValueError):
+        return None
+    for app in details["applications"].values():
+        if (engines := app["deployments"].get(ENGINE)) and engines["target_num_replicas"]:
+            return float(engines["deployment_config"]["ray_actor_options"].get("num_cpus", 0))
+    return None
 
 
 async def http_host() -> str:

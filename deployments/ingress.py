@@ -39,6 +39,7 @@ class RayFleet:
         self, settings: ServerSettings, spec: ModelSpec, engine: DeploymentHandle[Any]
     ) -> None:
         self._may_sleep = settings.min_replicas == 0
+        self._queue_timeout_s = settings.queue_timeout_s
         self._app = engine.app_name
         self.channel = SideChannel(self)
         streams = StreamMetrics(settings)
@@ -67,6 +68,8 @@ class RayFleet:
             raise UnavailableError(str(error)) from error
         if engines and engines.failure:
             raise UnavailableError(f"Replicas cannot start: {engines.failure}")
+        if engines and engines.unplaced_for_s > self._queue_timeout_s:
+            raise UnavailableError("No node has a GPU or cores for a replica. See `ray status`.")
         if not self._may_sleep:
             raise UnavailableError("No replica is ready yet.")
 

@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+SELF_CHECK_PERIOD_S = 5.0
+
 
 class Replica:
     """Serve sends traffic only after `__init__` has returned."""
@@ -70,7 +72,7 @@ class Replica:
             observe=self._observe,
             stuck_after_s=self.stuck_after_s,
         )
-        copier = BlockCopier(self.loop, loaded.cache, settings, spec)
+        copier = await asyncio.to_thread(BlockCopier, self.loop, loaded.cache, settings, spec)
         self.profile = Profile(
             spec.checkpoint, loaded.engine.scheduler.limits.max_model_len, copier.bytes_per_token
         )
@@ -81,6 +83,7 @@ class Replica:
         )
         await self.transfers.warm_start(await self._siblings())
         self._is_serving = True
+        self._self_check = asyncio.create_task(self._keep_checking_health())
 
     def load(self, settings: ServerSettings, spec: ModelSpec) -> "LoadedEngine":
         with collector_paused():
@@ -152,6 +155,13 @@ class Replica:
             if self._early_hand_off:
                 await self._early_hand_off
             await self._hand_off()
+
+    async def _keep_checking_health(self) -> None:
+        """Serve stops asking a replica that drains, whose streams a stuck loop would hang."""
+        with contextlib.suppress(EngineFailedError):
+            while self._is_serving:
+                await self.check_health()
+                await asyncio.sleep(SELF_CHECK_PERIOD_S)
 
     async def _hand_off(self) -> None:
         with contextlib.suppress(EngineFailedError):  # then its cache is not to be trusted

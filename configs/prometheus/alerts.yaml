@@ -34,6 +34,15 @@ groups:
         annotations:
           summary: Requests wait, and no replica takes a step. /health may name the cause.
 
+      - alert: WarmKVReplicasMissing
+        # Also without traffic, which a load balancer withholds from a fleet that cannot start.
+        expr: warmkv_replicas{state="running"} < ignoring (state) warmkv_replicas_wanted
+        for: 15m
+        labels:
+          severity: critical
+        annotations:
+          summary: Fewer replicas run than are wanted. `serve status` names the cause.
+
       - alert: WarmKVHitRateCollapsed
         # Against its own past, so traffic that shares no prefixes stays quiet.
         expr: >

@@ -55,8 +55,11 @@ class Scraper:
         return await asyncio.to_thread(generate_latest, page)
 
     def _started(self, deployment: str) -> list[str]:
-        replicas = self._states[deployment].replicas if deployment in self._states else {}
-        return [address for address, state in replicas.items() if state != "STARTING"]
+        if not (known := self._states.get(deployment)):
+            return []
+        # One that was called off before it had a process stays STOPPING for minutes.
+        started = (address for address, state in known.replicas.items() if state != "STARTING")
+        return [address for address in started if address not in known.unplaced_s]
 
     async def _ask(self, deployment: str, address: str, *arguments: object) -> list[Metric]:
         label = _LABELS[deployment]

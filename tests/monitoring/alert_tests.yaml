@@ -164,3 +164,21 @@ tests:
         exp_alerts:
           - exp_labels: {instance: full, severity: warning}
             exp_annotations: {summary: The load needs more replicas than max_replicas allows.}
+
+  - name: replicas that never come, unlike one that takes minutes or a fleet that sleeps
+    interval: 1m
+    input_series:
+      - {series: 'warmkv_replicas{instance="stuck", state="running"}', values: 0x16}
+      - {series: 'warmkv_replicas_wanted{instance="stuck"}', values: 1x16}
+      - {series: 'warmkv_replicas{instance="slow", state="running"}', values: 1x10 2x5}
+      - {series: 'warmkv_replicas{instance="slow", state="stopping"}', values: 0x16}
+      - {series: 'warmkv_replicas_wanted{instance="slow"}', values: 2x16}
+      - {series: 'warmkv_replicas{instance="asleep", state="running"}', values: 0x16}
+      - {series: 'warmkv_replicas_wanted{instance="asleep"}', values: 0x16}
+    alert_rule_test:
+      - alertname: WarmKVReplicasMissing
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {instance: stuck, severity: critical}
+            exp_annotations:
+              summary: Fewer replicas run than are wanted. `serve status` names the cause.

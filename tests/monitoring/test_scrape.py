@@ -21,7 +21,7 @@ class Fleet:
 
     def __init__(self):
         self.replicas = {"old": "STOPPING", "mid": "RUNNING", "new": "STARTING"}
-        self.silent, self.asked = set(), []
+        self.silent, self.asked, self.unplaced_s = set(), [], {}
         settings = ServerSettings(served_model_name=MODEL, max_replicas=4)
         self.scraper = Scraper(settings, self, self.states)
 
@@ -32,7 +32,7 @@ class Fleet:
         engines = {f"app#Engine#{name}": state for name, state in self.replicas.items()}
         return {
             "Ingress": DeploymentState(2, ingresses, None),
-            "Engine": DeploymentState(2, engines, None),
+            "Engine": DeploymentState(2, engines, None, self.unplaced_s),
         }
 
     async def ask(self, address, method, *arguments, timeout_s):
@@ -66,6 +66,11 @@ async def test_a_silent_process_is_named_and_shows_no_old_counts(fleet):
     assert page.values_of("replica", "engine_things_total") == ["mid"]
     assert page.values_of("replica", "replica_up") == ["old", "mid"]
     assert (page.total("replica_up"), page.total("ingress_up")) == (1, 1)
+
+
+async def test_a_replica_that_was_called_off_before_it_had_a_process_is_not_down(fleet):
+    fleet.silent, fleet.unplaced_s = {"old"}, {"app#Engine#old": 200}
+    assert (await fleet.scrape()).values_of("replica", "replica_up") == ["mid"]
 
 
 async def test_without_the_controller_the_known_processes_still_answer(fleet):

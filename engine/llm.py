@@ -142,6 +142,8 @@ class LLM:
                 while unfinished:
                     for update in self._engine.step().updates:
                         tokens += 1
+                        if update.request_id not in unfinished:
+                            continue  # the step that ran ahead of its stop string
                         choice = unfinished[update.request_id]
                         choice.pieces.append(choice.answer.advance([update]))
                         if choice.answer.finish_reason:

@@ -69,12 +69,6 @@ class Deployer(Endpoint):
 
     def deploy(self, **settings):
         """Update the application, unless it has these settings already."""
-        if settings != self._settings:
-            self.submit(wait=True, **settings)
-            wait_until(lambda: self.health()[0] == 200, "the server is healthy")
-        return self
-
-    def submit(self, *, wait=False, **settings):
         from ray import serve
 
         from tests.support import fleet
@@ -82,11 +76,13 @@ class Deployer(Endpoint):
         from warmkv.deployments.settings import ServerSettings
         from warmkv.engine.model.config import read_spec
 
-        parsed = ServerSettings(model=str(self._model), served_model_name="tiny", **settings)
-        target = serve.RunTarget(assemble(parsed, read_spec(parsed), fleet.PacedReplica), fleet.APP)
-        self._settings = None
-        serve.run_many([target], wait_for_applications_running=wait)
-        self._settings = settings
+        if settings != self._settings:
+            parsed = ServerSettings(model=str(self._model), served_model_name="tiny", **settings)
+            self._settings = None
+            serve.run(assemble(parsed, read_spec(parsed), fleet.PacedReplica), name=fleet.APP)
+            self._settings = settings
+            wait_until(lambda: self.health()[0] == 200, "the server is healthy")
+        return self
 
 
 @pytest.fixture(scope="module")

@@ -104,3 +104,16 @@ def test_an_interrupted_call_leaves_the_engine_usable(llm, monkeypatch):
 def test_a_misspelt_setting_is_named():
     with pytest.raises(StartupError, match="Did you mean 'max_model_len'"):
         LLM(SMOL, max_model_length=100)
+
+
+def test_a_token_that_arrives_with_the_one_that_ends_a_stop_string_is_dropped(llm, monkeypatch):
+    [[whole]] = (result.outputs for result in llm.generate("One, two, three,", GREEDY))
+    step = llm._engine.step
+
+    def two_steps():  # as on a GPU, when a step in flight is collected with the next
+        first, second = step(), step()
+        return second._replace(updates=first.updates + second.updates)
+
+    monkeypatch.setattr(llm._engine, "step", two_steps)
+    params = SamplingParams(temperature=0, stop=whole.text[:2])
+    assert llm.generate("One, two, three,", params)[0].outputs[0].finish_reason == "stop"

@@ -41,8 +41,9 @@ class DeploymentState:
 
 async def deployment_states(app: str) -> dict[str, DeploymentState]:
     """By deployment name. Raises `ChannelError` when the controller does not answer."""
-    details = await _ask("get_serve_instance_details")
-    deployments = details["applications"].get(app, {}).get("deployments", {})
+    details = (await _ask("get_serve_instance_details"))["applications"].get(app, {})
+    if not (deployments := details.get("deployments")):
+        return await _states_between_configs(app, details)
     return {
         name: DeploymentState(
             deployment["target_num_replicas"],
@@ -58,16 +59,34 @@ async def deployment_states(app: str) -> dict[str, DeploymentState]:
     }
 
 
+async def _states_between_configs(app: str, details: dict[str, Any]) -> dict[str, DeploymentState]:
+    """Serve lists no deployment while it builds a new config, or after it has refused one."""
+    states = {
+        deployment.name: DeploymentState(
+            len(replicas), {it.replica_id.to_full_id_str(): "RUNNING" for it in replicas}, None
+        )
+        for deployment, replicas in (await _ask("_all_running_replicas")).items()
+        if deployment.app_name == app and replicas
+    }
+    if details.get("status") == "DEPLOY_FAILED":  # and until the next config, none is woken
+        states.setdefault(ENGINE, DeploymentState(0, {}, _last_line(details["message"])))
+    return states
+
+
 def reserved_cpus() -> float | None:
-    """What each replica of an earlier config has. None at a first start, or while it sleeps."""
-    details: Any
+    """What each replica of the config before has. None at a first start, or while it sleeps."""
     try:
-        details = ray.get(_controller().get_serve_instance_details.remote(), timeout=TIMEOUT_S)
+        methods = "get_serve_instance_details", "list_deployments_internal", "_all_running_replicas"
+        answers = [getattr(_controller(), method).remote() for method in methods]
+        details, configs, running = ray.get(answers, timeout=TIMEOUT_S)
     except (RayError, ValueError):
         return None
-    for app in details["applications"].values():
-        if (engines := app["deployments"].get(ENGINE)) and engines["target_num_replicas"]:
-            return float(engines["deployment_config"]["ray_actor_options"].get("num_cpus", 0))
+    # Serve does not tell a builder its application, but lists that one without deployments.
+    apps = details["applications"]
+    ours = [name for name, app in apps.items() if not app["deployments"]] or list(apps)
+    for deployment, (config, _) in configs.items():
+        if deployment.name == ENGINE and deployment.app_name in ours and running.get(deployment):
+            return float(config.replica_config.ray_actor_options["num_cpus"])
     return None
 
 
@@ -82,7 +101,11 @@ def start_failure(status_message: str) -> str | None:
         return None
     if ours := re.search(r"\bStartupError: (.*)", status_message):
         return ours[1]
-    return status_message.strip().splitlines()[-1]
+    return _last_line(status_message)
+
+
+def _last_line(message: str) -> str:
+    return message.strip().rpartition("\n")[2]
 
 
 async def _ask(method: str) -> Any:

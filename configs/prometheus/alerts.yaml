@@ -36,7 +36,10 @@ groups:
 
       - alert: WarmKVReplicasMissing
         # Also without traffic, which a load balancer withholds from a fleet that cannot start.
-        expr: warmkv_replicas{state="running"} < ignoring (state) warmkv_replicas_wanted
+        # A rolling update is one short all along, but new replicas keep coming.
+        expr: >
+          warmkv_replicas{state="running"} < ignoring (state) warmkv_replicas_wanted
+          unless on (instance) (warmkv_replica_up unless warmkv_replica_up offset 10m)
         for: 15m
         labels:
           severity: critical

@@ -84,6 +84,18 @@ class Deployer(Endpoint):
             wait_until(lambda: self.health()[0] == 200, "the server is healthy")
         return self
 
+    def submit(self, **settings):
+        """Hand Serve a config, as `serve deploy` does, and return at once."""
+        from ray.serve.context import _get_global_client
+        from ray.serve.schema import ServeDeploySchema
+
+        from tests.support import fleet
+
+        args = {"model": str(self._model), "served_model_name": "tiny"} | settings
+        app = {"name": fleet.APP, "import_path": "tests.support.fleet:build", "args": args}
+        self._settings = None
+        _get_global_client().deploy_apps(ServeDeploySchema(applications=[app]))
+
 
 @pytest.fixture(scope="module")
 def deployer(http_port, tiny_model):

@@ -1,9 +1,11 @@
-"""Config updates that change how replicas share one machine."""
+"""Updates by `serve deploy` that change how replicas share one machine."""
 
 import pytest
+from ray import serve
 
 from tests.support import fleet
 from tests.support.cluster import PATIENCE_S, wait_until
+from tests.support.monitoring import scrape
 from tests.support.streams import Stream, new_prompt
 
 pytestmark = pytest.mark.cluster
@@ -22,21 +24,36 @@ def test_one_replica_gives_its_cores_to_two_even_if_it_gets_stuck_while_it_drain
     stream.read()
 
     server.submit(**TWO)
-    wait_until(lambda: fleet.state().replicas[old.address] == "STOPPING", "the old one drains")
+    wait_until(lambda: fleet.state().replicas.get(old.address) == "STOPPING", "the old one drains")
     old.freeze()
     assert stream.finish() == expected
     wait_until(lambda: len(fleet.state().running) == 2, "both new replicas run")
 
 
-def test_an_update_keeps_the_size_of_a_fleet_that_may_sleep(deployer):
-    deployer.deploy(**TWO)
-    old = set(fleet.state().replicas)
+@pytest.fixture
+def two_replicas(deployer):
+    if len(fleet.state().running) != 2:
+        deployer.deploy(**TWO)
+    return set(fleet.state().replicas)
+
+
+def test_a_refused_config_leaves_the_old_replicas_serving_and_in_sight(deployer, two_replicas):
+    deployer.submit(max_replica=2)
+    wait_until(lambda: serve.status().applications[fleet.APP].status == "DEPLOY_FAILED", "it fails")
+    wait_until(lambda: scrape(deployer).total("replica_up") == 2, "a scrape has both")
+    assert Stream(deployer, prompt=new_prompt(10), max_tokens=2).finish()[1] == "length"
+
+
+def test_an_update_keeps_the_size_of_a_fleet_that_may_sleep(deployer, two_replicas):
     deployer.submit(**MAY_SLEEP)
-    wait_until(lambda: fleet.state().replicas.keys() - old, "a new replica starts")
+    wait_until(lambda: fleet.state().replicas.keys() - two_replicas, "a new replica starts")
     assert fleet.state().wanted == 2
 
 
-def test_health_tells_when_no_node_has_room_though_the_fleet_may_sleep(deployer):
+def test_health_tells_why_a_fleet_that_may_sleep_cannot_wake(deployer):
     deployer.submit(**MAY_SLEEP | {"device": "cuda", "max_replicas": 1, "queue_timeout_s": 1})
     wait_until(lambda: "No node has a GPU" in deployer.health()[1], "health names the cause")
     assert deployer.health()[0] == 503
+
+    deployer.submit(max_replica=2)
+    wait_until(lambda: "Unknown setting 'max_replica'" in deployer.health()[1], "health names it")

@@ -165,7 +165,7 @@ tests:
           - exp_labels: {instance: full, severity: warning}
             exp_annotations: {summary: The load needs more replicas than max_replicas allows.}
 
-  - name: replicas that never come, unlike one that takes minutes or a fleet that sleeps
+  - name: replicas that never come, unlike a slow one, a rolling update or a fleet that sleeps
     interval: 1m
     input_series:
       - {series: 'warmkv_replicas{instance="stuck", state="running"}', values: 0x16}
@@ -173,6 +173,9 @@ tests:
       - {series: 'warmkv_replicas{instance="slow", state="running"}', values: 1x10 2x5}
       - {series: 'warmkv_replicas{instance="slow", state="stopping"}', values: 0x16}
       - {series: 'warmkv_replicas_wanted{instance="slow"}', values: 2x16}
+      - {series: 'warmkv_replicas{instance="rolling", state="running"}', values: 7x16}
+      - {series: 'warmkv_replicas_wanted{instance="rolling"}', values: 8x16}
+      - {series: 'warmkv_replica_up{instance="rolling", replica="new"}', values: _x8 1x8}
       - {series: 'warmkv_replicas{instance="asleep", state="running"}', values: 0x16}
       - {series: 'warmkv_replicas_wanted{instance="asleep"}', values: 0x16}
     alert_rule_test:

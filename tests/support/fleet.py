@@ -5,15 +5,17 @@ import os
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
+from unittest import mock
 
 import ray
 from ray import serve
 
 from tests.support.cluster import wait_until
 from tests.support.engines import assert_clean
-from warmkv.deployments import controller
+from warmkv.deployments import app, controller
 from warmkv.deployments.replica import Replica
 from warmkv.deployments.side_channel import replica_name
 from warmkv.engine.errors import StartupError
@@ -41,6 +43,11 @@ class PacedReplica(Replica):
 
         runner.launch = launch_slowly
         return loaded
+
+
+def build(args):
+    with mock.patch.object(app, "assemble", partial(app.assemble, replica=PacedReplica)):
+        return app.build(args)
 
 
 class Probe:
@@ -75,7 +82,8 @@ class Probe:
 
 
 def state(deployment=controller.ENGINE):
-    return asyncio.run(controller.deployment_states(APP)).get(deployment)
+    states = asyncio.run(controller.deployment_states(APP))
+    return states.get(deployment, controller.DeploymentState(0, {}, None))
 
 
 def running(deployment=controller.ENGINE):

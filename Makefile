@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # A file's tests share their servers and models, so each file stays in one process.
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# In their own order, the slow cluster files start early and the quick ones even out the end.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 export RAY_USAGE_STATS_ENABLED ?= 0
 # On any system, this gives the Ray node the address 127.0.0.1.
 export RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER ?= 0

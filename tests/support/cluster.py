@@ -14,7 +14,6 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-import openai
 import psutil
 import yaml
 from huggingface_hub.constants import HF_HOME
@@ -74,9 +73,13 @@ class Endpoint:
         self.url = f"http://127.0.0.1:{port}"
 
     def client(self, api_key="unused"):
+        import openai  # here, since every test replica imports this module
+
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
 
     def async_client(self, api_key="unused"):
+        import openai
+
         return openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
 
     def health(self):

@@ -1,34 +1,27 @@
 """An engine's requests as asyncio streams."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
 
 from warmkv.engine.core.engine import Engine
 from warmkv.engine.core.request import Request, Update
 from warmkv.engine.core.sequence import Constraint
 from warmkv.engine.loop import EngineFailedError, EngineLoop
-
-THREADS_PER_TENANT = 2  # its own, so that its long texts, even abandoned ones, hold up no other
+from warmkv.engine.tenant_threads import TenantThreads
 
 CompileGrammar = Callable[[str, str], Constraint]  # takes a grammar and a tenant
 
 
 class ConstraintMaker:
-    """Compiles on threads that are each tenant's own, so that a slow schema holds up no other."""
-
     def __init__(self, compile_grammar: CompileGrammar) -> None:
         self._compile_grammar = compile_grammar
-        self._threads: dict[str, ThreadPoolExecutor]  # by tenant
-        self._threads = defaultdict(lambda: ThreadPoolExecutor(THREADS_PER_TENANT))
+        self._threads = TenantThreads()
 
     async def __call__(self, request: Request) -> Constraint | None:
         if request.grammar is None:
             return None
-        return await asyncio.get_running_loop().run_in_executor(
-            self._threads[request.tenant], self._compile_grammar, request.grammar, request.tenant
-        )
+        tenant = request.tenant
+        return await self._threads.run(tenant, self._compile_grammar, request.grammar, tenant)
 
 
 class AsyncEngine:

@@ -1,10 +1,8 @@
 """The HTTP routes."""
 
-import asyncio
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from typing import Any, TypeVar
 
@@ -24,9 +22,9 @@ from warmkv.deployments.api.keys import ApiKeys
 from warmkv.deployments.api.outcome import Outcome
 from warmkv.deployments.api.response import GenerationResponse
 from warmkv.deployments.api.settings import ApiSettings
-from warmkv.engine.async_engine import THREADS_PER_TENANT
 from warmkv.engine.core.request import TokenLimits
 from warmkv.engine.model.spec import ModelSpec
+from warmkv.engine.tenant_threads import TenantThreads
 
 T = TypeVar("T")
 B = TypeVar("B", bound=schemas.Body)
@@ -81,8 +79,7 @@ class Routes:
         self._model = model
         self._fleet = fleet
         self._created = int(time.time())
-        self._threads: dict[str, ThreadPoolExecutor]  # by tenant
-        self._threads = defaultdict(lambda: ThreadPoolExecutor(THREADS_PER_TENANT))
+        self._threads = TenantThreads()
         self._unprocessed: Counter[str] = Counter()  # by tenant
 
     async def health(self) -> Json:
@@ -136,7 +133,7 @@ class Routes:
         self._unprocessed[tenant] += 1
         try:
             text = await _read_body(request)
-            return await asyncio.wrap_future(self._threads[tenant].submit(process, text))
+            return await self._threads.run(tenant, process, text)
         finally:
             self._unprocessed[tenant] -= 1
 

@@ -58,6 +58,7 @@ class ServedModel:
         self._max_streams = settings.max_streams_per_request
         self._defaults = sampling_defaults(spec)
         self._tokenizer = Tokenizer(spec)
+        self.grammars = self._tokenizer.grammars
         self._template = ChatTemplate(self._tokenizer, settings.chat_template)
 
     def check_name(self, name: str | None) -> None:
@@ -207,7 +208,7 @@ class ServedModel:
         try:
             if len(grammar) > MAX_GRAMMAR_CHARS:
                 raise RequestError(f"Schemas may have {MAX_GRAMMAR_CHARS} characters in all.")
-            self._tokenizer.grammars(grammar, tenant)
+            self.grammars(grammar, tenant)
         except RequestError as error:
             param = "tools" if schema is None else "response_format"
             raise RequestError(f"{param}: {error}", param) from None

@@ -79,14 +79,13 @@ async def _run(settings: ApiSettings, requests: TextIO, target: Path, total: int
     from warmkv.deployments.api.batch import BatchRunner
     from warmkv.deployments.api.jobs import ServedModel
     from warmkv.deployments.api.local_fleet import LocalFleet
-    from warmkv.engine.grammar import GrammarCompiler
     from warmkv.engine.model.config import read_spec
     from warmkv.engine.startup import load_engine
 
     spec, tally = read_spec(settings), _Tally()
     engine = load_engine(settings, spec).engine
     model = ServedModel(settings, spec, lambda: engine.scheduler.limits)
-    fleet = LocalFleet(engine, GrammarCompiler(spec))
+    fleet = LocalFleet(engine, model.grammars)
     try:
         with target.open("w") as results, tqdm(total=total, unit="request") as bar:
 

@@ -5,6 +5,7 @@ import importlib
 import sys
 from importlib.metadata import version
 
+from warmkv.cli.abbreviations import spell_out
 from warmkv.engine.errors import StartupError
 
 COMMANDS = {
@@ -26,11 +27,12 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=version("warmkv"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if arguments[:1] == [name]:  # some take seconds to import, so only the chosen one is
             module = importlib.import_module(f"warmkv.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
+            arguments = [name, *spell_out(name, arguments[1:])]
     parsed = parser.parse_args(arguments)
     try:
         parsed.run(parsed)

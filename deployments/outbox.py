@@ -12,8 +12,7 @@ from dataclasses import dataclass, field
 
 from warmkv.engine.core.request import Update
 
-# Tokens may be held for 100 ms, and the timer and the message take some of that.
-HOLD_S = 0.095
+HOLD_SHARE = 0.95  # of the interval; the timer and the message take the rest
 
 Send = Callable[[str, list[list[Update]]], Awaitable[None]]
 
@@ -31,9 +30,9 @@ class Outbox:
     `deliver` and `fail` are for the step loop's thread. All else belongs to the event loop.
     """
 
-    def __init__(self, send: Send, hold_s: float = HOLD_S) -> None:
+    def __init__(self, send: Send, interval_s: float) -> None:
         self._send = send
-        self._hold_s = hold_s
+        self._hold_s = HOLD_SHARE * interval_s
         self._events = asyncio.get_running_loop()
         self._streams: dict[str, _Stream] = {}
         self._due: dict[str, list[list[Update]]] = {}  # by ingress; each inner list is one stream's

@@ -64,7 +64,7 @@ class Replica:
         self._constraint_of = ConstraintMaker(grammars)
         self._reporter = Reporter(loaded.engine.scheduler, time.monotonic())
         self._engine_metrics = EngineMetrics(loaded.engine.scheduler)
-        self._outbox = Outbox(self._send_tokens)
+        self._outbox = Outbox(self._send_tokens, settings.stream_interval_s)
         self.loop = EngineLoop(
             loaded.engine,
             self._outbox.deliver,

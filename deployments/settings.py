@@ -45,6 +45,12 @@ class ServerSettings(ApiSettings):
     queue_timeout_s: float = setting(
         120.0, "Longest wait for a replica, and again for a place in its batch.", at_least=0.001
     )
+    stream_interval_s: float = setting(
+        0.1,
+        "Longest time for which a stream's tokens are merged into one chunk. 0 merges none.",
+        at_least=0,
+        at_most=10,
+    )
     transfer_gb_per_s: float = setting(
         0.5,
         "The assumed speed of a pull, which is made only if it beats computing the prefix.",

@@ -3,7 +3,7 @@
 import asyncio
 from unittest import mock
 
-from warmkv.deployments.outbox import HOLD_S, Outbox
+from warmkv.deployments.outbox import HOLD_SHARE, Outbox
 from warmkv.engine.core.request import Update
 
 NEVER_S = 3600
@@ -44,9 +44,9 @@ def step(outbox, finished="", **tokens):
     )
 
 
-async def started(hold_s, *names):
+async def started(interval_s, *names):
     wire = Wire()
-    outbox = Outbox(wire.send, hold_s)
+    outbox = Outbox(wire.send, interval_s)
     outcomes = [outbox.open(name, "ingress") for name in names]
     step(outbox, **dict.fromkeys(names, 0))
     assert await wire.next() == ("ingress", {name: [0] for name in names})
@@ -67,12 +67,19 @@ async def test_first_and_last_tokens_go_at_once_and_take_no_other_stream_along()
 
 
 async def test_held_tokens_go_in_one_message_without_waiting_for_another_step():
-    assert HOLD_S < 0.1
-    wire, outbox, _ = await started(HOLD_S, "a", "b")
+    assert HOLD_SHARE < 1
+    wire, outbox, _ = await started(0.1, "a", "b")
     for first in (1, 3):
         step(outbox, a=first, b=first)
         step(outbox, a=first + 1)
         assert await wire.next() == ("ingress", {"a": [first, first + 1], "b": [first]})
+
+
+async def test_an_interval_of_zero_holds_nothing():
+    wire, outbox, _ = await started(0, "a")
+    for token in (1, 2):
+        step(outbox, a=token)
+        assert await wire.next() == ("ingress", {"a": [token]})
 
 
 async def test_tokens_are_not_held_after_a_step_too_slow_to_merge_with_the_next():

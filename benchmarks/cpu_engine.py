@@ -1,6 +1,6 @@
 """Times the engine in this process, with no Ray and no HTTP.
 
-Usage: python benchmarks/cpu_engine.py {batch,context} [settings, such as --model NAME]
+Usage: python benchmarks/cpu_engine.py {single,batch,prefill,chat,context}... [--model NAME ...]
 """
 
 import argparse
@@ -23,11 +23,12 @@ def seconds(llm: LLM, prompts: list[list[int]], output_tokens: int) -> float:
     return time.perf_counter() - start
 
 
-def time_batch(llm: LLM) -> None:
-    """The workload of the same name in `warmkv bench`."""
-    batch = WORKLOADS["batch"]
-    prompts = [next(conversation) for conversation in batch.conversations()]
-    print(f"batch: {seconds(llm, prompts, batch.output_tokens):.2f} s")
+def time_workload(llm: LLM, name: str) -> None:
+    """As in `warmkv bench`, except that all users take each turn together."""
+    workload = WORKLOADS[name]
+    turns = zip(*workload.conversations(), strict=True)
+    total = sum(seconds(llm, list(prompts), workload.output_tokens) for prompts in turns)
+    print(f"{name}: {total:.2f} s")
 
 
 def time_contexts(llm: LLM) -> None:
@@ -40,12 +41,16 @@ def time_contexts(llm: LLM) -> None:
 
 
 def main() -> None:
-    benchmarks = {"batch": time_batch, "context": time_contexts}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("benchmark", choices=benchmarks)
+    parser.add_argument("benchmarks", nargs="+", choices=[*WORKLOADS, "context"])
     add_setting_flags(parser, EngineSettings)
     arguments = parser.parse_args()
-    benchmarks[arguments.benchmark](LLM(**given_settings(arguments, EngineSettings)))
+    llm = LLM(**given_settings(arguments, EngineSettings))
+    for name in arguments.benchmarks:
+        if name == "context":
+            time_contexts(llm)
+        else:
+            time_workload(llm, name)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Times the CPU kernels, as shares of this machine's measured bandwidth and multiply-add rate.
+"""Times the CPU kernels, as shares of this machine's bandwidth and float32 multiply-add rate.
 
-Usage: python benchmarks/cpu_kernels.py [--threads N] [--formats bfloat16 int8 ...]
+Usage: python benchmarks/cpu_kernels.py [--threads N] [--arithmetic float32] [--formats int4 ...]
 """
 
 import argparse
@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from warmkv.engine.defaults import available_cores
+from warmkv.kernels.cpu.arithmetic import Arithmetic, fastest
 from warmkv.kernels.cpu.backend import CpuKernels
+from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
 from warmkv.kernels.cpu.memory import Arena
 from warmkv.kernels.cpu.native import Pointer, Tile, inline, prefetch
 from warmkv.kernels.cpu.program import Kernel, Program
@@ -20,12 +22,12 @@ from warmkv.kernels.cpu.target import CPU_NAME, HALF, LANES, TILE_ROWS
 from warmkv.kernels.cpu.tile import add_outer_product, store_tile, tiled
 from warmkv.kernels.cpu.vector import splat
 from warmkv.kernels.cpu.workers import Workers
-from warmkv.kernels.interface import Batch, Heads, Pages
+from warmkv.kernels.interface import Batch, Heads, Pages, Rotation
 from warmkv.kernels.weights import Quantized, Weight
 
 STREAMED_BYTES = 256 << 20  # more than a processor's caches hold, as a model's weights are
 SHAPES = [(960, 576), (576, 1536), (4096, 4096)]  # outputs, inputs
-FORMATS = ["bfloat16", "float16", "float32", "int8", "int4"]
+FORMATS = ["bfloat16", "float16", "float32", "int8", "w8a8", "int4"]
 PAGE_SIZE = 16
 
 
@@ -93,22 +95,27 @@ def report(name: str, seconds: float, size: float, flops: float, limits: Limits)
     )
 
 
-def random_weight(form: str, outputs: int, inputs: int) -> tuple[Weight, float]:
-    """A matrix, and its bytes without any scales."""
+def random_weight(form: str, outputs: int, inputs: int) -> Weight:
     if "float" in form:
-        weight = torch.randn(outputs, inputs).to(getattr(torch, form))
-        return weight, weight.nbytes
-    bits = int(form.removeprefix("int"))
+        return torch.randn(outputs, inputs).to(getattr(torch, form))
+    bits = 4 if form == "int4" else 8
     codes = torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8)
     groups = codes[:, ::128]
-    return Quantized(codes, groups.half(), groups, bits, 128), codes.numel() * bits / 8
+    return Quantized(codes, groups.half(), groups, bits, 128, allows_int8_inputs=form == "w8a8")
 
 
-def time_linear(threads: int, form: str, outputs: int, inputs: int, limits: Limits) -> None:
-    kernels = CpuKernels(threads)
-    weight, size = random_weight(form, outputs, inputs)
-    layers = [kernels.linear(weight) for _ in range(int(STREAMED_BYTES / 2 / size) + 1)]
-    for rows in (1, 16, 32, 384):
+def bytes_held(weight: Weight, arithmetic: Arithmetic) -> float:
+    """Without any scales."""
+    if isinstance(weight, Quantized):
+        return weight.codes.numel() * weight.bits / 8
+    return weight.nbytes if arithmetic is Arithmetic.FLOAT32 else weight.numel() * 12 / 8
+
+
+def time_linear(kernels: CpuKernels, form: str, outputs: int, inputs: int, limits: Limits) -> None:
+    weight = random_weight(form, outputs, inputs)
+    size = bytes_held(weight, kernels.arithmetic)
+    layers = [kernels.linear(weight) for _ in range(int(STREAMED_BYTES / size) + 1)]
+    for rows in (1, 32, 384):
         x, out = torch.randn(rows, inputs), torch.empty(rows, outputs)
 
         def multiply(x: torch.Tensor = x, out: torch.Tensor = out) -> None:
@@ -120,31 +127,41 @@ def time_linear(threads: int, form: str, outputs: int, inputs: int, limits: Limi
         report(name, seconds, size, 2 * rows * outputs * inputs, limits)
 
 
-def time_attention(threads: int, sequences: int, tokens: int, context: int, limits: Limits) -> None:
-    kernels, heads = CpuKernels(threads), Heads(query=9, kv=3, size=64)
-    size = sequences * context * 2 * heads.kv * heads.size * 2
-    count = sequences * context // PAGE_SIZE
-    first = [torch.randn(count, *shape).half() for shape in kernels.page_shapes(heads, PAGE_SIZE)]
-    layers = [
-        Pages(*(kernels.allocate(part.shape, part.dtype).copy_(part) for part in first), PAGE_SIZE)
-        for _ in range(30)
-    ]
-    batch = Batch(
-        token_ids=torch.zeros(sequences * tokens, dtype=torch.int32),
-        positions=torch.arange(context - tokens, context).repeat(sequences).int(),
-        sequence_ids=torch.arange(sequences).repeat_interleave(tokens).int(),
-        query_starts=torch.arange(sequences + 1).int() * tokens,
-        page_table=torch.randperm(count).view(sequences, -1).int(),
-        longest_query=tokens,
-    )
-    qkv = torch.randn(sequences * tokens, (heads.query + 2 * heads.kv) * heads.size)
+def time_attention(
+    kernels: CpuKernels, sequences: int, tokens: int, context: int, limits: Limits
+) -> None:
+    heads, count = Heads(query=9, kv=3, size=64), sequences * context // PAGE_SIZE
+    width = (heads.query + 2 * heads.kv) * heads.size
+    dtype = torch.float16 if kernels.arithmetic is Arithmetic.FLOAT32 else INT16_PAIRS
+    shapes = kernels.page_shapes(heads, PAGE_SIZE, dtype)
+    keys, values = (kernels.allocate((30, count, *shape), dtype) for shape in shapes)
+    layers = [Pages(*pair, PAGE_SIZE) for pair in zip(keys, values, strict=True)]
+    size = keys[0].nbytes + values[0].nbytes
+    page_table = torch.randperm(count).view(sequences, -1).int()
+
+    def last(tokens: int) -> Batch:
+        return Batch(
+            token_ids=torch.zeros(sequences * tokens, dtype=torch.int32),
+            positions=torch.arange(context - tokens, context).repeat(sequences).int(),
+            sequence_ids=torch.arange(sequences).repeat_interleave(tokens).int(),
+            query_starts=torch.arange(sequences + 1).int() * tokens,
+            page_table=page_table,
+            longest_query=tokens,
+        )
+
+    rotation = Rotation(torch.rand(context, heads.size))
+    for pages in layers:
+        prompts = torch.randn(sequences * context, width)
+        kernels.rotate_and_store(prompts, heads, rotation, pages, last(context))
+    batch = last(tokens)
+    qkv = torch.randn(sequences * tokens, width)
     out = torch.empty(sequences * tokens, heads.query * heads.size)
 
     def attend() -> None:
         for pages in layers:
             kernels.attend(out, qkv, heads, pages, batch, None)
 
-    seconds = best_seconds(kernels.record(attend), 4) / len(layers)
+    seconds = best_seconds(kernels.record(attend), 7) / len(layers)
     flops = 4 * out.numel() * (context - (tokens - 1) / 2)
     report(
         f"attention {sequences} x {tokens} tokens, context {context}", seconds, size, flops, limits
@@ -154,15 +171,17 @@ def time_attention(threads: int, sequences: int, tokens: int, context: int, limi
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=available_cores())
+    parser.add_argument("--arithmetic", type=Arithmetic, default=fastest(allows_int8=True))
     parser.add_argument("--formats", nargs="*", choices=FORMATS, default=["bfloat16"])
     arguments = parser.parse_args()
     limits = measure_limits(arguments.threads)
     report(f"limits of {arguments.threads} {CPU_NAME} cores", 1, *limits, limits)
+    kernels = CpuKernels(arguments.threads, arguments.arithmetic)
     for form in arguments.formats:
         for shape in SHAPES:
-            time_linear(arguments.threads, form, *shape, limits)
+            time_linear(kernels, form, *shape, limits)
     for case in [(1, 1, 8000), (32, 1, 192), (16, 1, 1024), (1, 384, 384), (1, 384, 2048)]:
-        time_attention(arguments.threads, *case, limits)
+        time_attention(kernels, *case, limits)
 
 
 if __name__ == "__main__":

@@ -75,7 +75,11 @@ class EngineSettings(Settings):
     chat_template: str | None = setting(
         None, "A Jinja chat template, or the path of one, in place of the model's."
     )
-    quantization: Literal["int8"] | None = setting(None, "Quantize the weights as they load.")
+    quantization: Literal["int8", "w8a8"] | None = setting(
+        None,
+        "Round the weights to 8 bits as they load. w8a8 rounds activations too, where the CPU "
+        "gains from it.",
+    )
     device: Literal["auto", "cpu", "cuda"] = setting(
         "auto", "Where the model runs. auto takes a GPU when there is one."
     )
@@ -84,6 +88,9 @@ class EngineSettings(Settings):
         "Kernel threads on a CPU. Default: the available cores.",
         at_least=1,
         at_most=MAX_THREADS,
+    )
+    compute_dtype: Literal["auto", "int16", "float32"] = setting(
+        "auto", "The arithmetic on a CPU. auto takes the fastest that the CPU has."
     )
     dtype: Literal["auto", "bfloat16", "float16"] = setting(
         "auto", "Precision of weights and activations on a GPU. auto follows the checkpoint."
@@ -111,7 +118,9 @@ class EngineSettings(Settings):
         at_most=1,
     )
     kv_cache_dtype: Literal["auto", "float16", "float32"] = setting(
-        "auto", "Precision of the KV pool. auto is float16 on a CPU and dtype on a GPU."
+        "auto",
+        "Precision of the KV pool. auto is dtype on a GPU. On a CPU it is 16-bit integers, or "
+        "float16 under float32 arithmetic.",
     )
     block_size: int | None = setting(
         None,

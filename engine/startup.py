@@ -1,7 +1,7 @@
 """Builds an engine from settings: kernels, weights, the pool, and a warm-up."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -11,7 +11,7 @@ from warmkv.engine.core.request import TokenLimits
 from warmkv.engine.core.scheduler import Scheduler
 from warmkv.engine.defaults import context_length, settle
 from warmkv.engine.errors import StartupError
-from warmkv.engine.execution.devices import Cpu, Device, Gpu
+from warmkv.engine.execution.devices import Cpu, CpuArithmeticError, Device, Gpu
 from warmkv.engine.execution.kv_cache import CacheFormat, KVCache
 from warmkv.engine.execution.rehearsal import rehearse
 from warmkv.engine.execution.runner import Runner
@@ -39,6 +39,19 @@ def load_engine(
     weights: WeightSource | None = None,
 ) -> LoadedEngine:
     """`kernels` and `weights` default to the device's and the checkpoint's."""
+    try:
+        return _load_on_device(settings, spec, kernels, weights)
+    except CpuArithmeticError as error:
+        if settings.compute_dtype != "auto":
+            raise
+        logger.warning("%s Computing in float32 instead, which is slower.", error)
+    # Out here, the traceback no longer holds the first attempt's weights.
+    return _load_on_device(replace(settings, compute_dtype="float32"), spec, kernels, weights)
+
+
+def _load_on_device(
+    settings: EngineSettings, spec: ModelSpec, kernels: Kernels | None, weights: WeightSource | None
+) -> LoadedEngine:
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
     settings = settle(settings, spec, "cuda" if on_gpu else "cpu")
     device = (Gpu if on_gpu else Cpu)(settings, kernels)
@@ -72,9 +85,8 @@ def _load(
     longest = min(settings.max_model_len or settings.kv_cache_tokens or 2**31, spec.context_limit)
     decoder = Decoder(spec, weights, kernels, step_tokens, longest)
     device.check_kernels(spec, block_size)
-    form = CacheFormat(
-        spec.layers, block_size, *kernels.page_shapes(decoder.heads, block_size), device.kv_dtype
-    )
+    shapes = kernels.page_shapes(decoder.heads, block_size, device.kv_dtype)
+    form = CacheFormat(spec.layers, block_size, *shapes, device.kv_dtype, device.arithmetic)
 
     def run_largest_step() -> Runner:
         trial = Runner(decoder, KVCache(form, 0, device), device, sequences, longest)

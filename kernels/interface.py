@@ -15,6 +15,8 @@ from torch import Tensor
 
 from warmkv.kernels.weights import Weight
 
+PageShapes = tuple[tuple[int, ...], tuple[int, ...]]  # of one page of keys, and of one of values
+
 
 class Heads(NamedTuple):
     """A row of `qkv` is `query` heads, then `kv` key heads, then `kv` value heads."""
@@ -96,8 +98,8 @@ class Kernels(Protocol):
     def gated_linear(self, gate_up: Weight, bias: Tensor | None = None) -> GatedLinear:
         """Like `linear`, for the gate's rows followed by as many of the up projection."""
 
-    def page_shapes(self, heads: Heads, page_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The shapes of one page of keys and of one page of values."""
+    def page_shapes(self, heads: Heads, page_size: int, dtype: torch.dtype) -> PageShapes:
+        """The layout of a pool whose tensors have this dtype."""
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Memory for pages, with any contents."""

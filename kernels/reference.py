@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warmkv.kernels.interface import Batch, Heads, Norm, Pages, Rotation
+from warmkv.kernels.interface import Batch, Heads, Norm, Pages, PageShapes, Rotation
 from warmkv.kernels.weights import Quantized, Weight
 
 
@@ -41,7 +41,7 @@ class ReferenceKernels:
     def gated_linear(self, gate_up: Weight, bias: Tensor | None = None) -> ReferenceGatedLinear:
         return ReferenceGatedLinear(gate_up, bias, self.device)
 
-    def page_shapes(self, heads: Heads, page_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def page_shapes(self, heads: Heads, page_size: int, dtype: torch.dtype) -> PageShapes:
         return (page_size, heads.kv, heads.size), (page_size, heads.kv, heads.size)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,7 @@
 """Weight matrices on the host, between a checkpoint's layout and a device's."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ class Quantized:
     zeros: Tensor  # [outputs, groups] uint8
     bits: int  # 4 or 8
     group_size: int  # a multiple of 32; the last group may be short
+    allows_int8_inputs: bool = False  # a device may round activations to 8 bits for this matrix
 
     @property
     def shape(self) -> torch.Size:
@@ -27,3 +29,21 @@ class Quantized:
 
 
 Weight = Tensor | Quantized  # [outputs, inputs]
+
+
+class WeightFormat(NamedTuple):
+    """What decides the code that a matrix multiplication runs."""
+
+    bits: int
+    group_size: int
+    scale_dtype: torch.dtype | None  # None for dense weights
+    has_bias: bool
+    allows_int8_inputs: bool = False
+
+
+def format_of(weight: Weight, bias: Tensor | None) -> WeightFormat:
+    has_bias = bias is not None
+    if not isinstance(weight, Quantized):
+        return WeightFormat(16, 0, None, has_bias)
+    scale_dtype, allows_int8 = weight.scales.dtype, weight.allows_int8_inputs
+    return WeightFormat(weight.bits, weight.group_size, scale_dtype, has_bias, allows_int8)

@@ -1,8 +1,9 @@
 """All that start-up and the runner do differently on a CPU and on a GPU."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
@@ -13,7 +14,13 @@ from warmkv.engine.defaults import available_cores, available_memory_bytes
 from warmkv.engine.errors import StartupError
 from warmkv.engine.model.spec import ModelSpec
 from warmkv.engine.settings import EngineSettings
+from warmkv.kernels.checks import Shapes
 from warmkv.kernels.interface import Heads, Kernels
+
+if TYPE_CHECKING:
+    from warmkv.kernels.cpu.arithmetic import Arithmetic
+
+logger = logging.getLogger(__name__)
 
 Array = NDArray[Any]
 Region = tuple[slice, ...]
@@ -21,8 +28,13 @@ Region = tuple[slice, ...]
 CUDA = torch.device("cuda")
 
 
+class CpuArithmeticError(StartupError):
+    """The integer kernels are wrong on this CPU."""
+
+
 class Device(Protocol):
     name: str  # for people
+    arithmetic: str  # KV that was computed under another has other bits
     kernels: Kernels
     kv_dtype: torch.dtype
     overlaps: bool  # whether work is only queued, so that the host can prepare the next step
@@ -56,13 +68,31 @@ class Cpu:
     overlaps = False
 
     def __init__(self, settings: EngineSettings, kernels: Kernels | None = None) -> None:
-        threads = settings.threads or available_cores()
-        self.name = f"cpu ({threads} threads)"
-        self.kernels = kernels or _cpu_kernels(threads)
-        self.kv_dtype = torch.float32 if settings.kv_cache_dtype == "float32" else torch.float16
+        from warmkv.kernels.cpu.arithmetic import Arithmetic
+        from warmkv.kernels.cpu.backend import CpuKernels
+        from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
+
+        threads, arithmetic = settings.threads or available_cores(), _cpu_arithmetic(settings)
+        self.name = f"cpu ({threads} threads, {arithmetic.value})"
+        logger.info("Computing in %s, with %s.", arithmetic.value, arithmetic.instructions)
+        self.arithmetic = arithmetic.identity
+        self.kernels = kernels or CpuKernels(threads, arithmetic)
+        if settings.kv_cache_dtype != "auto":
+            self.kv_dtype: torch.dtype = getattr(torch, settings.kv_cache_dtype)
+        elif arithmetic is Arithmetic.FLOAT32:
+            self.kv_dtype = torch.float16
+        else:
+            self.kv_dtype = INT16_PAIRS
 
     def check_kernels(self, spec: ModelSpec, page_size: int) -> None:
-        pass
+        from warmkv.kernels.cpu.backend import CpuKernels
+        from warmkv.kernels.cpu.guard import find_fault
+
+        kernels, shapes = self.kernels, _shapes(spec, page_size)
+        if isinstance(kernels, CpuKernels) and (
+            fault := find_fault(kernels, shapes, self.kv_dtype)
+        ):
+            raise CpuArithmeticError(f"{self.name} failed its start-up check. {fault}")
 
     def free_bytes(self, run_largest_step: Callable[[], object]) -> int:
         return available_memory_bytes()
@@ -110,16 +140,16 @@ class Gpu:
             )
         details = f"{settings.dtype}, {settings.attention_backend} attention"
         self.name = f"{card} ({details}{', exact' if settings.exact else ''})"
+        self.arithmetic: str = settings.dtype
         self.kernels = kernels or _cuda_kernels(settings)
         self.kv_dtype = self.kernels.dtype
         self._side_stream = torch.cuda.Stream()
 
     def check_kernels(self, spec: ModelSpec, page_size: int) -> None:
         from warmkv.kernels.cuda.backend import CudaKernels
-        from warmkv.kernels.cuda.guard import Shapes, find_fault
+        from warmkv.kernels.cuda.guard import find_fault
 
-        heads = Heads(spec.query_heads, spec.kv_heads, spec.head_size)
-        shapes = Shapes(spec.hidden_size, heads, page_size, bool(spec.window), spec.qk_norm)
+        shapes = _shapes(spec, page_size)
         if isinstance(self.kernels, CudaKernels) and (fault := find_fault(self.kernels, shapes)):
             raise StartupError(f"{self.name} failed its start-up check. {fault}")
 
@@ -165,10 +195,24 @@ class Gpu:
             self._side_stream.synchronize()
 
 
-def _cpu_kernels(threads: int) -> Kernels:
-    from warmkv.kernels.cpu.backend import CpuKernels
+def _shapes(spec: ModelSpec, page_size: int) -> Shapes:
+    heads = Heads(spec.query_heads, spec.kv_heads, spec.head_size)
+    return Shapes(spec.hidden_size, heads, page_size, bool(spec.window), spec.qk_norm)
 
-    return CpuKernels(threads)
+
+def _cpu_arithmetic(settings: EngineSettings) -> "Arithmetic":
+    from warmkv.kernels.cpu.arithmetic import Arithmetic, fastest
+
+    if settings.compute_dtype == "float32":
+        return Arithmetic.FLOAT32
+    chosen = fastest(
+        allows_int8=settings.quantization == "w8a8" and settings.compute_dtype == "auto"
+    )
+    if settings.compute_dtype == "int16" and chosen is Arithmetic.FLOAT32:
+        raise StartupError(
+            "Setting 'compute_dtype' is int16, which needs an x86-64 CPU with AVX2. Set it to auto."
+        )
+    return chosen
 
 
 def _cuda_kernels(settings: EngineSettings) -> Kernels:

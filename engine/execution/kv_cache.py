@@ -20,6 +20,7 @@ class CacheFormat:
     key_shape: tuple[int, ...]  # of one page
     value_shape: tuple[int, ...]
     dtype: torch.dtype
+    arithmetic: str  # as `Device` has it
 
     @property
     def block_bytes(self) -> int:

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import logging
 import time
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -15,7 +16,7 @@ from warmkv.engine.model.formats import PACKED_FORMATS, int8
 from warmkv.engine.model.spec import ModelSpec
 from warmkv.engine.model.tensor_files import TensorFiles
 from warmkv.engine.settings import EngineSettings
-from warmkv.kernels.weights import Quantized, Weight
+from warmkv.kernels.weights import Quantized, Weight, format_of
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class WeightSource(Protocol):
 class CheckpointWeights:
     def __init__(self, spec: ModelSpec, settings: EngineSettings) -> None:
         self._spec = spec
-        self._quantizes = settings.quantization == "int8"
+        self._quantization = settings.quantization
         self._files = TensorFiles(spec.checkpoint.weight_files())
         self._refuse_unused_tensors()
         self._progress = _Progress(len(_matrix_modules(spec)))
@@ -50,7 +51,7 @@ class CheckpointWeights:
         if next(self._handed_out) % _MATRICES_PER_TRIM == 0:
             _return_freed_memory()
         parts = [self._read(name, size, inputs) for name, size in outputs.items()]
-        if len({(type(part), getattr(part, "bits", None)) for part in parts}) > 1:
+        if len({format_of(part, None)._replace(scale_dtype=None) for part in parts}) > 1:
             raise StartupError(
                 f"{', '.join(outputs)} are multiplied as one, so all or none must be quantized."
             )
@@ -63,8 +64,12 @@ class CheckpointWeights:
         name, shape = f"{module}.weight", (outputs, inputs)
         if (packing := self._spec.packing) and name not in self._files.paths:
             return PACKED_FORMATS[packing.method].unpack(self._files, module, shape, packing)
-        if self._quantizes:
-            return int8.quantize_slices(self._files.slices(name, shape), shape)
+        if self._quantization == "int8":
+            return int8.quantize_slices(self._files.slices(name, shape), shape, None)
+        if self._quantization == "w8a8":
+            rounded = int8.quantize_slices(self._files.slices(name, shape), shape, int8.W8A8_GROUP)
+            # The head's input alone would cause a third of the error of 8-bit activations.
+            return replace(rounded, allows_int8_inputs=module not in (EMBEDDING, HEAD))
         return self._files.read(name, shape)
 
     def _tied_module(self) -> str:
@@ -151,10 +156,9 @@ def _stack(parts: list[Weight]) -> Weight:
     if dense := [part for part in parts if isinstance(part, Tensor)]:
         return torch.cat(dense)
     quantized = [part for part in parts if isinstance(part, Quantized)]
-    return Quantized(
+    return replace(
+        quantized[0],
         codes=torch.cat([part.codes for part in quantized]),
         scales=torch.cat([part.scales for part in quantized]),
         zeros=torch.cat([part.zeros for part in quantized]),
-        bits=quantized[0].bits,
-        group_size=quantized[0].group_size,
     )

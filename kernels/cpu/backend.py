@@ -7,28 +7,39 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from warmkv.kernels.cpu import attention, linear, sampling
+from warmkv.kernels.cpu import sampling, spans
+from warmkv.kernels.cpu.arithmetic import Arithmetic
+from warmkv.kernels.cpu.floating import attention as float_attention
+from warmkv.kernels.cpu.floating import linear as float_linear
+from warmkv.kernels.cpu.floating import packing as float_packing
+from warmkv.kernels.cpu.floating import pages as float_pages
+from warmkv.kernels.cpu.integer import attention as integer_attention
+from warmkv.kernels.cpu.integer import linear as integer_linear
+from warmkv.kernels.cpu.integer import pages as integer_pages
+from warmkv.kernels.cpu.integer.packing import pack_dense, pack_quantized
+from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
 from warmkv.kernels.cpu.memory import Arena
 from warmkv.kernels.cpu.norm import add_norm
-from warmkv.kernels.cpu.pages import page_shapes, paged, rotate_and_store
-from warmkv.kernels.cpu.panels import Panels, pack
+from warmkv.kernels.cpu.pages import paged, rotation_of
 from warmkv.kernels.cpu.program import Call, Program
 from warmkv.kernels.cpu.workers import Workers
-from warmkv.kernels.interface import Batch, Heads, Norm, Pages, Rotation
-from warmkv.kernels.weights import Weight
+from warmkv.kernels.interface import Batch, Heads, Norm, Pages, PageShapes, Rotation
+from warmkv.kernels.weights import Quantized, Weight, WeightFormat, format_of
+
+MakeCall = Callable[[Tensor, Tensor], Call]
 
 
 @dataclass(frozen=True)
 class CpuLinear:
-    panels: Panels
-    gated: bool
+    multiplication: MakeCall
+    look_up: MakeCall
     submit: Callable[[Call], None]
 
     def multiply(self, out: Tensor, x: Tensor) -> None:
-        self.submit(linear.multiply(out, x, self.panels, gated=self.gated))
+        self.submit(self.multiplication(out, x))
 
     def lookup(self, out: Tensor, token_ids: Tensor) -> None:
-        self.submit(linear.lookup(out, token_ids, self.panels))
+        self.submit(self.look_up(out, token_ids))
 
 
 class _Stream:
@@ -59,19 +70,39 @@ class CpuKernels:
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, arithmetic: Arithmetic = Arithmetic.FLOAT32) -> None:
+        """`arithmetic` is that of the weights. Attention follows the dtype of its pages."""
+        self.arithmetic = arithmetic
+        self.formats: set[WeightFormat] = set()  # of the weights so far, for the guard
         self._stream = _Stream(threads)
         self._threads = threads
         self._arena = Arena()
+        self._workspace = torch.empty(0)
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> CpuLinear:
-        return CpuLinear(pack(weight, bias, self._arena, gated=False), False, self._stream.submit)
+        return self._linear(weight, bias, gated=False)
 
     def gated_linear(self, gate_up: Weight, bias: Tensor | None = None) -> CpuLinear:
-        return CpuLinear(pack(gate_up, bias, self._arena, gated=True), True, self._stream.submit)
+        return self._linear(gate_up, bias, gated=True)
 
-    def page_shapes(self, heads: Heads, page_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return page_shapes(heads, page_size)
+    def _linear(self, weight: Weight, bias: Tensor | None, *, gated: bool) -> CpuLinear:
+        self.formats.add(format_of(weight, bias))
+        if self.arithmetic is Arithmetic.FLOAT32:
+            floats = float_packing.pack(weight, bias, self._arena, gated=gated)
+            multiply = partial(float_linear.multiply, floats, self._threads, gated)
+            return CpuLinear(multiply, partial(float_linear.lookup, floats), self._stream.submit)
+        if isinstance(weight, Quantized):
+            takes_int8 = weight.allows_int8_inputs and self.arithmetic is Arithmetic.INT8
+            rounded = torch.int8 if takes_int8 else torch.int16
+            panels = pack_quantized(weight, bias, self._arena, rounded, gated=gated)
+        else:
+            panels = pack_dense(weight, bias, self._arena, self._stream.submit, gated=gated)
+        multiply = partial(integer_linear.multiply, panels, self._threads, gated)
+        return CpuLinear(multiply, partial(integer_linear.lookup, panels), self._stream.submit)
+
+    def page_shapes(self, heads: Heads, page_size: int, dtype: torch.dtype) -> PageShapes:
+        shapes = integer_pages.page_shapes if dtype == INT16_PAIRS else float_pages.page_shapes
+        return shapes(heads, page_size)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return Arena().take(shape, dtype)
@@ -82,15 +113,25 @@ class CpuKernels:
     def rotate_and_store(
         self, qkv: Tensor, heads: Heads, rotation: Rotation, pages: Pages, batch: Batch
     ) -> None:
-        target = paged(qkv, heads, pages, batch)
-        self._stream.submit(rotate_and_store(target, rotation, qkv.shape[0]))
+        layout = integer_pages if pages.keys.dtype == INT16_PAIRS else float_pages
+        arguments = rotation_of(paged(qkv, heads, pages, batch), rotation)
+        self._stream.submit(layout.rotate_and_store.call(arguments, len(qkv), spans.MAX_HEAD_SIZE))
 
     def attend(
         self, out: Tensor, qkv: Tensor, heads: Heads, pages: Pages, batch: Batch, window: int | None
     ) -> None:
-        self._stream.submit(
-            attention.attend(out, paged(qkv, heads, pages, batch), window, self._threads)
-        )
+        work = spans.divide(out, paged(qkv, heads, pages, batch), window, self._threads)
+        if pages.keys.dtype == INT16_PAIRS:
+            for call in integer_attention.attend(work, self._threads, self._grow_workspace):
+                self._stream.submit(call)
+        else:
+            self._stream.submit(float_attention.attend(work, self._threads))
+
+    def _grow_workspace(self, floats: int) -> Tensor:
+        """Recorded calls keep the smaller ones. Doubling bounds those by the size of the last."""
+        if floats > len(self._workspace):
+            self._workspace = torch.empty(2 * floats)
+        return self._workspace
 
     def sample(self, tokens: Tensor, logits: Tensor, controls: Tensor) -> None:
         self._stream.submit(sampling.sample(tokens, logits, controls))

@@ -17,11 +17,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 # These exist only in compiled code, where Numba checks their use.
 Pointer: TypeAlias = Any  # `+` and `[]` count elements; in a kernel's arguments, a tensor
 Vector: TypeAlias = Any  # LANES floats, in as many registers as that takes
-Tile: TypeAlias = Any  # a tuple of vectors
+Words: TypeAlias = Any  # LANES words of 32 bits: one integer each, or several short ones
+Tile: TypeAlias = Any  # a tuple of vectors, or of words
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
-BITS = {"uint4": 4, "uint8": 8, "bfloat16": 16, "float16": 16, "float32": 32, "int32": 32}
+BITS = {"uint4": 4, "uint8": 8, "int8": 8, "int12": 12, "int16": 16, "int32": 32}
+BITS |= {"bfloat16": 16, "float16": 16, "float32": 32}
 
 
 class PointerType(types.Type):  # type: ignore[misc]
@@ -35,7 +37,12 @@ class VectorType(types.Type):  # type: ignore[misc]
         super().__init__("vector")
 
 
-VECTOR = VectorType()
+class WordsType(types.Type):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__("words")
+
+
+VECTOR, WORDS = VectorType(), WordsType()
 
 
 def _represent(numba_type: type, llvm_type: ir.Type) -> None:
@@ -47,6 +54,7 @@ def _represent(numba_type: type, llvm_type: ir.Type) -> None:
 
 _represent(PointerType, I8.as_pointer())
 _represent(VectorType, ir.VectorType(F32, LANES))
+_represent(WordsType, ir.VectorType(I32, LANES))
 
 
 class Address(NamedTuple):
@@ -60,9 +68,9 @@ class Address(NamedTuple):
 
     def plus(self, builder: ir.IRBuilder, elements: ir.Value) -> "Address":
         bits = BITS[self.storage]
-        offset = (
-            builder.mul(elements, I64(bits // 8)) if bits >= 8 else builder.ashr(elements, I64(1))
-        )
+        if bits % 8:  # then `elements` is even
+            elements, bits = builder.ashr(elements, I64(1)), 2 * bits
+        offset = builder.mul(elements, I64(bits // 8))
         return Address(builder.gep(self.value, [offset]), self.storage)
 
 
@@ -145,7 +153,28 @@ def _read(builder: ir.IRBuilder, pointer: Address, index: ir.Value) -> ir.Value:
     return builder.sext(value, I64) if element is I32 else value
 
 
+@primitive(lambda _, like: like)
+def as_pointer_like(builder: ir.IRBuilder, pointer: Address, like: Address) -> ir.Value:
+    return pointer.value
+
+
+def _cast_to(storage: str) -> Callable[..., Pointer]:
+    def emit(builder: ir.IRBuilder, pointer: Address) -> ir.Value:
+        return pointer.value
+
+    return primitive(PointerType(storage))(emit)
+
+
+as_float32, as_int16, as_int32 = map(_cast_to, ("float32", "int16", "int32"))
+
+
 @primitive(types.none)
 def prefetch(builder: ir.IRBuilder, pointer: Address) -> None:
     """Start a line on its way into the caches. Any address is harmless."""
     call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer.value, I32(0), I32(3), I32(1))
+
+
+@primitive(types.none)
+def prefetch_far(builder: ir.IRBuilder, pointer: Address) -> None:
+    """The same, but only as far as the second-level cache."""
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer.value, I32(0), I32(2), I32(1))

@@ -18,7 +18,10 @@ from xxhash import xxh3_64_hexdigest
 from warmkv.kernels.cpu.native import PointerType
 from warmkv.kernels.cpu.target import CPU_NAME, FEATURES
 
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+# torch has no tensors of these. Its types without arithmetic mark the memory that holds them.
+UINT4, INT12 = torch.bits4x2, torch.bits16
+_PACKED_TYPES = {UINT4: "uint4", INT12: "int12"}
 
 
 def for_disk_cache(function: Callable[..., Any], variant: str = "") -> FunctionType:
@@ -93,7 +96,7 @@ def _numba_type(kind: Any) -> Any:
     if isinstance(kind, tuple):
         return types.NamedTuple([_numba_type(field) for field in kind[1:]], kind[0])
     if isinstance(kind, torch.dtype):
-        return PointerType("uint4" if kind == torch.bits4x2 else str(kind).removeprefix("torch."))
+        return PointerType(_PACKED_TYPES.get(kind) or str(kind).removeprefix("torch."))
     return {int: types.int64, float: types.float64, type(None): types.none}[kind]
 
 

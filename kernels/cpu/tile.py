@@ -19,7 +19,7 @@ from warmkv.kernels.cpu.vector import emit_fma, lanes_of
 Rows = list[ir.Value]
 
 
-def _each_row(builder: ir.IRBuilder, tile: Rows, first: Address, stride: ir.Value) -> Any:
+def each_row(builder: ir.IRBuilder, tile: Rows, first: Address, stride: ir.Value) -> Any:
     for row, sums in enumerate(tile):
         yield sums, first.plus(builder, builder.mul(stride, I64(row)))
 
@@ -36,13 +36,18 @@ def add_outer_product(
     """`tile[row] += column[row * stride] * vector`."""
     return [
         emit_fma(builder, builder.load(element.to(builder, F32)), vector, sums)
-        for sums, element in _each_row(builder, tile, column, stride)
+        for sums, element in each_row(builder, tile, column, stride)
     ]
+
+
+@primitive(lambda tile, _: tile)
+def scale_tile(builder: ir.IRBuilder, tile: Rows, vector: ir.Value) -> Rows:
+    return [builder.fmul(sums, vector) for sums in tile]
 
 
 @primitive(lambda tile, *_: tile)
 def load_tile(builder: ir.IRBuilder, like: Rows, first: Address, stride: ir.Value) -> Rows:
-    return [emit_load(builder, row) for _, row in _each_row(builder, like, first, stride)]
+    return [emit_load(builder, row) for _, row in each_row(builder, like, first, stride)]
 
 
 @primitive(types.none)
@@ -50,7 +55,7 @@ def store_tile(
     builder: ir.IRBuilder, tile: Rows, first: Address, stride: ir.Value, high_half_at: ir.Value
 ) -> None:
     """With `high_half_at` under HALF, a row's high half overwrites the end of its low half."""
-    for sums, row in _each_row(builder, tile, first, stride):
+    for sums, row in each_row(builder, tile, first, stride):
         emit_store(builder, row, lanes_of(builder, sums, range(HALF)))
         emit_store(
             builder, row.plus(builder, high_half_at), lanes_of(builder, sums, range(HALF, LANES))
@@ -62,7 +67,7 @@ def store_rows(
     builder: ir.IRBuilder, tile: Rows, first: Address, stride: ir.Value, count: ir.Value
 ) -> None:
     """Store only the tile's first `count` rows."""
-    for index, (sums, row) in enumerate(_each_row(builder, tile, first, stride)):
+    for index, (sums, row) in enumerate(each_row(builder, tile, first, stride)):
         with builder.if_then(builder.icmp_signed("<", I64(index), count)):
             emit_store(builder, row, sums)
 

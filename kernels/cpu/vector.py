@@ -9,7 +9,6 @@ from llvmlite import ir
 from numba import types
 
 from warmkv.kernels.cpu.native import (
-    F32,
     I32,
     VECTOR,
     Vector,
@@ -32,10 +31,10 @@ def join(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
 
 
 def spread(builder: ir.IRBuilder, value: ir.Value, count: int = LANES) -> ir.Value:
-    """A float in every lane; a vector as it is."""
+    """A number in every lane; a vector as it is."""
     if isinstance(value.type, ir.VectorType):
         return value
-    single = builder.insert_element(ir.VectorType(F32, 1)(None), value, I32(0))
+    single = builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0))
     return lanes_of(builder, single, [0] * count)
 
 
@@ -120,6 +119,20 @@ def exp(x: Vector) -> Vector:
     for coefficient in _TAYLOR[1:]:
         series = fma(series, rest, coefficient)
     return where_below(x, -60.0, 0.0, series * _low_bits_as_exponent(rounded))
+
+
+_EXP2_SERIES = (0.0095828558, 0.055906468, 0.24024099, 0.69312419, 1.0)  # minimax, from -0.5 to 0.5
+
+
+@inline
+def rough_exp2(x: Vector) -> Vector:
+    """`2**x` to a relative 3e-6, and exactly 1 at 0. Under -126 the result means nothing."""
+    rounded = x + _ROUNDER
+    rest = x - (rounded - _ROUNDER)
+    series = splat(_EXP2_SERIES[0])
+    for coefficient in _EXP2_SERIES[1:]:
+        series = fma(series, rest, coefficient)
+    return series * _low_bits_as_exponent(rounded)
 
 
 @inline

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from warmkv.kernels.cpu.native import I8, I64, inline, primitive
 from warmkv.kernels.cpu.program import Program, for_disk_cache
 
-_LINE_BYTES = 128  # counters stand this far apart, since CPUs fetch lines in pairs
+_LINE_BYTES = 128  # two threads' counters stand this far apart, since CPUs fetch lines in pairs
 # A waiting thread first spins, then offers its core to others, and at last sleeps. Only then does
 # the system see an idle core, and move a colleague there that was pushed off its own.
 _SPINS = 2000
@@ -66,26 +66,30 @@ def _wait_until(counter: int, target: int) -> None:
             _sched_yield()
 
 
-def _work(table: NDArray[np.int64], counters: NDArray[np.uint8], scratch: Any, worker: int) -> None:
-    """`counters[call]` has each range's claimed tasks and then the finished ones, all at 0."""
-    workers = counters.shape[1] - 1
+def _work(table: NDArray[np.int64], counters: NDArray[np.int64], scratch: Any, worker: int) -> None:
+    """`counters[range, call]` counts claimed tasks, and the last row finished ones. All start at 0.
+
+    So a thread claims its own tasks from a cache line that no other touches until it runs out.
+    """
+    workers, row_bytes = len(counters) - 1, counters.strides[0]
     for call in range(len(table)):
         kernel, arguments, tasks = table[call, 0], table[call, 1], table[call, 2]
-        claims = np.int64(counters.ctypes.data) + call * counters.strides[0]
-        finished = claims + workers * _LINE_BYTES
-        done, previous = 0, -1
+        claims: Any = np.int64(counters.ctypes.data) + call * counters.strides[1]
+        finished, previous = claims + workers * row_bytes, -1
         for turn in range(worker, worker + workers):
-            owner = turn % workers
+            owner, done = turn % workers, 0
             first, stop = tasks * owner // workers, tasks * (owner + 1) // workers
-            claimed = claims + owner * _LINE_BYTES
-            while first + _fetch(claimed) < stop:
+            claimed = claims + owner * row_bytes
+            while first < stop and first + _fetch(claimed) < stop:
                 task = first + _fetch_add(claimed, 1)
                 if task >= stop:
                     break
                 _call_kernel(kernel, arguments, task, previous, scratch.ctypes.data)
                 done, previous = done + 1, task
-        if done:
-            _fetch_add(finished, done)
+            if done:
+                _fetch_add(finished, done)
+            if _fetch(finished) == tasks:
+                break
         _wait_until(finished, tasks)
 
 
@@ -105,7 +109,7 @@ class Workers:
             self._scratch = [_aligned_floats(program.scratch_floats) for _ in range(threads)]
         # New counters each time: a helper that wakes after the end finds them used up, and
         # touches nothing else. So nobody has to wait for it.
-        counters = np.zeros((len(program.table), threads + 1, _LINE_BYTES), np.uint8)
+        counters = np.zeros((threads + 1, len(program.table) + _LINE_BYTES // 8), np.int64)
         try:
             # Without helpers, as when the interpreter is shutting down, it is only slower.
             with contextlib.suppress(RuntimeError):

@@ -6,7 +6,7 @@ Temporaries come from torch's caching allocator, or from the graphs' shared pool
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,17 +16,8 @@ from warmkv.kernels.cuda import rowwise, sampling
 from warmkv.kernels.cuda.attention import TritonAttention
 from warmkv.kernels.cuda.flash import FlashAttention
 from warmkv.kernels.cuda.product import Matrix
-from warmkv.kernels.interface import Batch, Heads, Pages
-from warmkv.kernels.weights import Weight
-
-
-class WeightFormat(NamedTuple):
-    """What decides the code that a product runs."""
-
-    bits: int
-    group_size: int
-    scale_dtype: torch.dtype | None  # None for dense weights
-    has_bias: bool
+from warmkv.kernels.interface import Batch, Heads, Pages, PageShapes
+from warmkv.kernels.weights import Weight, WeightFormat, format_of
 
 
 @dataclass(frozen=True)
@@ -79,16 +70,13 @@ class CudaKernels:
         matrix = Matrix.upload(weight, self.device, self.dtype)
         if bias is not None:
             bias = bias.to(self.device, self.dtype, copy=True)
-        scale_dtype = None if matrix.scales is None else matrix.scales.dtype
-        self.formats.add(
-            WeightFormat(matrix.bits, matrix.group_size, scale_dtype, bias is not None)
-        )
+        self.formats.add(format_of(weight, bias))
         return CudaLinear(matrix, bias, self.exact)
 
     def gated_linear(self, gate_up: Weight, bias: Tensor | None = None) -> CudaGatedLinear:
         return CudaGatedLinear(self.linear(gate_up, bias))
 
-    def page_shapes(self, heads: Heads, page_size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def page_shapes(self, heads: Heads, page_size: int, dtype: torch.dtype) -> PageShapes:
         return (page_size, heads.kv, heads.size), (page_size, heads.kv, heads.size)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

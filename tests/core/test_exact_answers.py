@@ -1,12 +1,19 @@
-"""On the real model, nothing about how a request is served changes one bit of its answer."""
+"""Nothing about how a request is served changes one bit of its answer, in any arithmetic.
 
+The default runs on the real model, and so do the others if WARMKV_TEST_REAL_MODEL is set.
+"""
+
+import os
 from dataclasses import replace
+from functools import partial
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
+from tests.support.emulation import int8_dot_products
 from tests.support.engines import Driver, assert_clean, build_engine, make_request
-from tests.support.models import SMOL
+from tests.support.models import SMOL, save_tiny_model
 from tests.support.pool_turnover import SCALED_DOWN, turn_pool_over
 from warmkv.engine.core.block_pool import BlockPool
 from warmkv.engine.core.engine import Engine
@@ -23,10 +30,27 @@ QUESTIONS = [
 ]
 SAMPLING = [{}, {"temperature": 1.1, "top_p": 0.95, "seed": 7}]
 
+ARITHMETIC = {
+    "default": {},
+    "float32": {"compute_dtype": "float32"},
+    "w8a8": {"quantization": "w8a8"},
+}
+
+
+@pytest.fixture(scope="module", params=ARITHMETIC)
+def build(request, tmp_path_factory):
+    model = SMOL
+    if request.param != "default" and "WARMKV_TEST_REAL_MODEL" not in os.environ:
+        model = tmp_path_factory.mktemp("model")
+        sizes = {"vocab_size": 49152, "intermediate_size": 300, "max_position_embeddings": 8192}
+        save_tiny_model(model, dtype=torch.bfloat16, **sizes)
+    with int8_dot_products():
+        yield partial(build_engine, model, **ARITHMETIC[request.param])
+
 
 @pytest.fixture(scope="module")
-def loaded():
-    return build_engine(SMOL, threads=2)
+def loaded(build):
+    return build(threads=2)
 
 
 @pytest.fixture(scope="module")
@@ -134,8 +158,8 @@ def test_after_a_preemption_for_want_of_blocks(loaded, requests):
 
 
 @pytest.mark.parametrize(("threads", "block_size"), [(1, 64), (3, 1)])
-def test_with_any_thread_count_and_block_size(requests, cold, threads, block_size):
-    engine = build_engine(SMOL, threads=threads, block_size=block_size)
+def test_with_any_thread_count_and_block_size(build, requests, cold, threads, block_size):
+    engine = build(threads=threads, block_size=block_size)
     assert serve(Driver(engine), requests)[0] == cold
 
 
@@ -149,8 +173,8 @@ def test_scoring_an_answer_gives_the_logprobs_that_it_was_generated_with(loaded,
         assert driver.pool.index
 
 
-def test_a_full_pool_turns_over_and_its_hits_still_equal_cold_answers():
-    engine = build_engine(SMOL, **SCALED_DOWN)
+def test_a_full_pool_turns_over_and_its_hits_still_equal_cold_answers(build):
+    engine = build(**SCALED_DOWN)
     request, updates = [pair for pair in turn_pool_over(engine) if pair[1][0].cached_tokens][-1]
     driver = Driver(engine)
     again = driver.run(request.prompt, salt="cold", max_tokens=len(updates))

@@ -97,12 +97,13 @@ def test_every_temperature_mask_and_top_p_in_one_batch_leaves_a_token(load):
     assert driver.tokens(requests[2, 1, False]) != driver.tokens(requests[0, 1, False])
 
 
-def test_nan_in_slots_that_were_never_written_has_no_effect(load):
+@pytest.mark.parametrize("compute_dtype", ["auto", "float32"])
+def test_nan_in_slots_that_were_never_written_has_no_effect(load, compute_dtype):
     answers = []
-    for filling in (0, torch.nan):
-        driver = load(max_num_batched_tokens=16)
-        driver.engine.runner.cache.keys.fill_(filling)
-        driver.engine.runner.cache.values.fill_(filling)
+    for filling in (0, 255):  # with all bits set, any float is NaN, as are the integers' scales
+        driver = load(max_num_batched_tokens=16, compute_dtype=compute_dtype)
+        driver.engine.runner.cache.keys.view(torch.uint8).fill_(filling)
+        driver.engine.runner.cache.values.view(torch.uint8).fill_(filling)
         requests = [add(driver, PROMPT[length:], logprobs=3) for length in range(0, 19, 3)]
         driver.drain()
         assert {driver.finish_reason(request) for request in requests} == {"length"}

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.support.engines import assert_clean, make_request
+from tests.support.kernels import needs_integers
 from tests.support.models import edit_tensors, save_tiny_model
 from warmkv.deployments import block_copier, transfers
 from warmkv.deployments.rules.report import Reporter
@@ -108,6 +109,17 @@ async def test_replicas_of_different_formats_exchange_nothing(join, difference):
     await holder.answer()
     await other.transfers.warm_start(["holder"])
     assert (await other.answer(pull=Pull("holder", WHOLE_BLOCKS)))[0] == 0
+
+
+@needs_integers
+async def test_kv_of_one_dtype_does_not_move_between_two_kinds_of_arithmetic(join):
+    holder, like, unlike = (
+        join(name, kv_cache_dtype="float16", compute_dtype=dtype)
+        for name, dtype in [("holder", "int16"), ("like", "auto"), ("unlike", "float32")]
+    )
+    await holder.answer()
+    assert (await unlike.answer(pull=Pull("holder", WHOLE_BLOCKS)))[0] == 0
+    assert (await like.answer(pull=Pull("holder", WHOLE_BLOCKS)))[0] == WHOLE_BLOCKS
 
 
 async def test_new_weights_in_the_same_folder_get_no_blocks_of_the_old(join, model, tmp_path):

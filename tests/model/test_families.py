@@ -70,7 +70,8 @@ def test_a_model_agrees_with_transformers_cold_and_from_the_cache(tmp_path, name
     reference = save_tiny_model(tmp_path, model_type, dtype, **config)
     assert_same_logits(tmp_path, reference)
 
-    engine = build_engine(tmp_path, kv_cache_dtype="float32", max_num_batched_tokens=37)
+    precise = {"compute_dtype": "float32", "kv_cache_dtype": "float32"}
+    engine = build_engine(tmp_path, max_num_batched_tokens=37, **precise)
     for length, cached in (70, 0), (100, 64):
         prompt = TOKENS[:length].tolist()
         [updates] = run_requests(engine, [make_request(prompt, max_tokens=30, logprobs=1)])
@@ -81,6 +82,22 @@ def test_a_model_agrees_with_transformers_cold_and_from_the_cache(tmp_path, name
         assert [update.logprobs.logprob for update in updates] == pytest.approx(
             expected.gather(1, answer[:, None])[:, 0].tolist(), abs=TOLERANCE
         )
+
+
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_the_default_arithmetic_is_twice_as_close_as_transformers_in_bfloat16(tmp_path, name):
+    model_type, dtype, config = MODELS[name]
+    reference = save_tiny_model(tmp_path, model_type, dtype, **config)
+    rounded = AutoModelForCausalLM.from_pretrained(tmp_path, dtype="bfloat16")
+    expected, theirs = (
+        model(TOKENS[None]).logits[0, :-1].float().log_softmax(dim=1).gather(1, TOKENS[1:, None])
+        for model in (reference, rounded)
+    )
+    request = make_request(TOKENS.tolist(), max_tokens=0, prompt_logprobs=0)
+    [[update]] = run_requests(build_engine(tmp_path, max_num_batched_tokens=37), [request])
+    ours = torch.tensor([[entry.logprob] for entry in update.prompt_logprobs])
+    assert (ours - expected).abs().mean() < (theirs - expected).abs().mean() / 2
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,17 @@ import sys
 import pytest
 from safetensors.torch import load_file, save_file
 
+from tests.support.kernels import needs_integers
 from tests.support.logits import load_decoder, open_weights
 from tests.support.models import SMOL, TINY_AWQ, edit_config
 from warmkv.engine.model import loader
+from warmkv.kernels.cpu.arithmetic import Arithmetic, fastest
+
+FASTEST = fastest()
 
 # A tiny model goes first, so that the base includes the library code that loading pages in.
 MEASURE = """
-import pickle, re, sys
+import pickle, re, sys, torch
 from pathlib import Path
 from warmkv.engine.model.decoder import Decoder
 from warmkv.engine.model.loader import CheckpointWeights
@@ -25,17 +29,19 @@ from warmkv.kernels.cpu.backend import CpuKernels
 def status(field):
     return 1024 * int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 
-tiny, large, quantization = pickle.load(sys.stdin.buffer)
-settings, kernels = EngineSettings(quantization=quantization), CpuKernels(1)
+tiny, large, quantization, arithmetic = pickle.load(sys.stdin.buffer)
+settings, kernels = EngineSettings(quantization=quantization), CpuKernels(1, arithmetic)
 kept = Decoder(tiny, CheckpointWeights(tiny, settings), kernels, 1)
+if not quantization:
+    kernels.linear(torch.ones(8, 8, dtype=getattr(torch, large.dtype)))
 base = status("VmRSS")
 Decoder(large, CheckpointWeights(large, settings), kernels, 1)
 print(status("VmHWM") - base)
 """
 
 
-def peak_over(held_bytes, spec, quantization=None):
-    arguments = pickle.dumps((open_weights(TINY_AWQ)[0], spec, quantization))
+def peak_over(held_bytes, spec, quantization=None, arithmetic=FASTEST):
+    arguments = pickle.dumps((open_weights(TINY_AWQ)[0], spec, quantization, arithmetic))
     peak = int(subprocess.check_output([sys.executable, "-c", MEASURE], input=arguments))
     print(f"\n{held_bytes / 1e6:.0f} MB held; the peak is {peak / held_bytes:.2f} times that")
     return peak / held_bytes
@@ -45,11 +51,20 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 @on_linux
-@pytest.mark.parametrize(("quantization", "share_of_file"), [(None, 1), ("int8", 0.5)])
-def test_loading_peaks_below_1_3_times_the_weights(quantization, share_of_file):
+@pytest.mark.parametrize(
+    ("quantization", "arithmetic", "share_of_file"),
+    [
+        (None, Arithmetic.FLOAT32, 1),
+        pytest.param(None, Arithmetic.INT16, 0.77, marks=needs_integers),
+        ("int8", FASTEST, 0.5),
+    ],
+)
+def test_loading_peaks_below_1_3_times_the_weights(quantization, arithmetic, share_of_file):
     spec, _ = open_weights(SMOL)
     [file] = spec.checkpoint.weight_files()
-    assert 0.95 < peak_over(file.stat().st_size * share_of_file, spec, quantization) < 1.3
+    assert (
+        0.95 < peak_over(file.stat().st_size * share_of_file, spec, quantization, arithmetic) < 1.3
+    )
 
 
 @on_linux

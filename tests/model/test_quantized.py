@@ -8,11 +8,14 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.engines import assert_clean, build_engine, make_request, run_requests
+from tests.support.kernels import needs_integers
 from tests.support.logits import load_decoder, logits_of, open_weights
 from tests.support.models import MODEL_DATA, TINY_AWQ, save_tiny_model
 from tests.support.pool_turnover import SCALED_DOWN, turn_pool_over
 from warmkv.engine.model import tensor_files
 from warmkv.engine.model.formats import int8
+from warmkv.kernels.cpu.arithmetic import Arithmetic
+from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
 
 PACKED = {"autoawq": 4, "w4a16": 4, "w4a16_asymmetric": 4, "w8a16_rows": 8}
 
@@ -35,6 +38,25 @@ def test_logits_agree_with_transformers_on_the_librarys_weights(name):
     expected = load_file(MODEL_DATA / name / "expected.safetensors")
     logits = logits_of(load_decoder(MODEL_DATA / name), expected["tokens"])
     assert (logits - expected["logits"]).abs().max() < 3e-4
+
+
+@needs_integers
+@pytest.mark.parametrize("name", PACKED)
+def test_logits_stay_close_in_integer_arithmetic(name):
+    expected = load_file(MODEL_DATA / name / "expected.safetensors")
+    decoder = load_decoder(MODEL_DATA / name, arithmetic=Arithmetic.INT16)
+    logits = logits_of(decoder, expected["tokens"], INT16_PAIRS)
+    assert (logits - expected["logits"]).norm() < 5e-3 * expected["logits"].norm()
+
+
+def test_w8a8_has_a_scale_for_each_group_and_spares_the_head_s_input(llama):
+    _, weights = open_weights(llama, quantization="w8a8")
+    assert weights.matrix({"model.layers.0.mlp.down_proj": 72}, 100).allows_int8_inputs
+    assert not weights.matrix({"lm_head": 301}, 72).allows_int8_inputs
+    weight = torch.randn(9, 300) * torch.tensor([1e-3, 1, 1e3]).repeat_interleave(128)[:300]
+    losses = int8.quantize(weight, int8.W8A8_GROUP).dequantize() - weight
+    for loss, group in zip(losses.split(128, dim=1), weight.split(128, dim=1), strict=True):
+        assert loss.abs().max() < group.abs().max() / 250
 
 
 @pytest.mark.parametrize("magnitude", [0, 1e-7, 1e-3, 1, 1e4])

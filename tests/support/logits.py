@@ -6,6 +6,7 @@ from warmkv.engine.model.config import read_spec
 from warmkv.engine.model.decoder import Decoder
 from warmkv.engine.model.loader import CheckpointWeights
 from warmkv.engine.settings import EngineSettings
+from warmkv.kernels.cpu.arithmetic import Arithmetic
 from warmkv.kernels.cpu.backend import CpuKernels
 from warmkv.kernels.interface import Batch, Pages
 
@@ -19,13 +20,13 @@ def open_weights(model, **settings):
     return spec, CheckpointWeights(spec, parsed)
 
 
-def load_decoder(model, threads=1, **settings):
-    return Decoder(*open_weights(model, **settings), CpuKernels(threads), STEP_TOKENS)
+def load_decoder(model, threads=1, arithmetic=Arithmetic.FLOAT32, **settings):
+    return Decoder(*open_weights(model, **settings), CpuKernels(threads, arithmetic), STEP_TOKENS)
 
 
 def logits_of(decoder, tokens, cache_dtype=torch.float32):
     kernels, pages = decoder.kernels, -(-len(tokens) // PAGE_SIZE)
-    shapes = kernels.page_shapes(decoder.heads, PAGE_SIZE)
+    shapes = kernels.page_shapes(decoder.heads, PAGE_SIZE, cache_dtype)
     cache = [
         Pages(*(torch.empty(pages, *shape, dtype=cache_dtype) for shape in shapes), PAGE_SIZE)
         for _ in decoder.layers

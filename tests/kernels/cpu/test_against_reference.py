@@ -6,13 +6,16 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.support.kernels import attend_in_steps, filled, needs_integers, pages_of_nan
 from warmkv.kernels.cpu.backend import CpuKernels
-from warmkv.kernels.interface import Batch, Heads, Norm, Pages, Rotation
+from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
+from warmkv.kernels.interface import Batch, Heads, Norm, Rotation
 from warmkv.kernels.reference import ReferenceKernels
 from warmkv.kernels.weights import Quantized
 
 CPU, REFERENCE = CpuKernels(threads=3), ReferenceKernels()
 FORMATS = ["bfloat16", "float16", "float32", "int8", "int4"]
+KV_DTYPES = [torch.float32, torch.float16, pytest.param(INT16_PAIRS, marks=needs_integers)]
 
 
 @pytest.fixture(autouse=True)
@@ -29,14 +32,6 @@ def random_weight(form, outputs, inputs):
     )
     scales = (torch.rand(outputs, groups) / 2**bits).half()
     return Quantized(codes, scales, zeros, bits, group_size=64)
-
-
-def filled(call, rows, columns, *arguments):
-    """What `call(out, *arguments)` writes. It must write nothing past the end."""
-    memory = torch.full((rows + 1, columns), torch.nan)
-    call(memory[:rows], *arguments)
-    assert memory[rows].isnan().all()
-    return memory[:rows]
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -89,40 +84,7 @@ def test_add_norm_agrees_when_it_overwrites_its_input(width, adds):
     assert_close(actual, expected)
 
 
-def attend_in_steps(kernels, sequences, steps, heads, rotation, page_size, dtype, window):
-    """Feed each sequence's qkv rows in `steps` of so many tokens, into shuffled pages of NaN."""
-    most_pages = -(-max(map(len, sequences)) // page_size)
-    table = torch.randperm(len(sequences) * most_pages, dtype=torch.int32).view(len(sequences), -1)
-    shapes = kernels.page_shapes(heads, page_size)
-    pages = Pages(
-        *(torch.full((table.numel(), *s), torch.nan, dtype=dtype) for s in shapes), page_size
-    )
-    outputs, done = [[] for _ in sequences], 0
-    for step in itertools.cycle(steps):
-        live = [index for index, rows in enumerate(sequences) if len(rows) > done]
-        if not live:
-            break
-        parts = [sequences[index][done : done + step] for index in live]
-        counts, qkv = torch.tensor([len(part) for part in parts]), torch.cat(parts)
-        batch = Batch(
-            token_ids=torch.zeros(len(qkv), dtype=torch.int32),
-            positions=torch.cat([done + torch.arange(count) for count in counts]).int(),
-            sequence_ids=torch.repeat_interleave(counts).int(),
-            query_starts=torch.cat([torch.zeros(1), counts.cumsum(0)]).int(),
-            page_table=table[live],
-            longest_query=int(counts.max()),
-        )
-        kernels.rotate_and_store(qkv, heads, rotation, pages, batch)
-        out = filled(
-            kernels.attend, len(qkv), heads.query * heads.size, qkv, heads, pages, batch, window
-        )
-        for index, rows in zip(live, out.split(counts.tolist()), strict=True):
-            outputs[index].append(rows)
-        done += step
-    return torch.cat([torch.cat(parts) for parts in outputs])
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", KV_DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("heads", "window", "has_norms"),
     [
@@ -141,23 +103,33 @@ def test_attention_agrees_whatever_the_chunks_pages_and_threads(heads, window, h
     norms = [Norm(torch.rand(heads.size) + 0.5, 1e-6) for _ in range(2 * has_norms)]
     rotation = Rotation(torch.cat([angles.cos(), angles.sin()], dim=1), *norms)
 
-    def run(kernels, steps, page_size):
+    def run(kernels, steps, page_size, dtype=dtype):
         return attend_in_steps(kernels, sequences, steps, heads, rotation, page_size, dtype, window)
 
     whole = run(CPU, [600], 16)
     tolerance = 1e-5 if dtype == torch.float32 else 2e-3
-    assert_close(whole, run(REFERENCE, [600], 16), rtol=0, atol=tolerance)
-    for threads, steps, page_size in [(1, [1], 8), (2, [7, 1, 130], 1), (5, [255, 2, 61], 512)]:
+    expected = run(REFERENCE, [600], 16, dtype if dtype.is_floating_point else torch.float32)
+    assert_close(whole, expected, rtol=0, atol=tolerance)
+    for threads, steps, page_size in [
+        (1, [1], 8),
+        (2, [7, 1, 130], 1),
+        (5, [255, 2, 61], 512),
+        (16, [290, 1, 1, 2], 2),
+    ]:
         assert torch.equal(run(CpuKernels(threads), steps, page_size), whole)
 
 
+@pytest.mark.parametrize("dtype", KV_DTYPES[1:], ids=str)
 @pytest.mark.parametrize("window", [None, 300])
-def test_sequences_that_share_pages_get_what_each_would_alone(window):
+def test_sequences_that_share_pages_get_what_each_would_alone(window, dtype):
     heads, positions = Heads(9, 3, 64), torch.tensor([700, 530, 255, 254, 600, 511, 640] * 3).int()
     table = torch.randperm(21 * 44, dtype=torch.int32).view(21, 44)
     table[:18, :33] = table[0, :33].clone()
     table[4, 20] = table[20, 0]  # equal before and after one page
-    pages = Pages(*(torch.randn(21 * 44, *s).half() for s in CPU.page_shapes(heads, 16)), 16)
+    pages, slots = pages_of_nan(CPU, heads, 21 * 44, 16, dtype), torch.arange(21 * 44 * 16).int()
+    every_page = Batch(slots, slots % 16, slots // 16, slots, slots[: 21 * 44, None], 16)
+    rotation = Rotation(torch.rand(16, 64))
+    CPU.rotate_and_store(torch.randn(len(slots), 15 * 64), heads, rotation, pages, every_page)
     qkv = torch.randn(21, 15 * 64)
 
     def attend(rows):

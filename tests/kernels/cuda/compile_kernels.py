@@ -17,8 +17,9 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from warmkv.kernels.cuda import attention, guard
-from warmkv.kernels.cuda.backend import CudaKernels, WeightFormat
+from warmkv.kernels.cuda.backend import CudaKernels
 from warmkv.kernels.interface import Heads
+from warmkv.kernels.weights import WeightFormat
 
 DENSE = WeightFormat(16, 0, None, has_bias=True)
 INT8 = WeightFormat(8, 4096, torch.float16, has_bias=False)

@@ -6,11 +6,13 @@ import pytest
 import torch
 
 from tests.support.gpu import DEVICE, DTYPES
+from warmkv.kernels.checks import random_weight
 from warmkv.kernels.cuda import attention, guard
-from warmkv.kernels.cuda.backend import CudaKernels, WeightFormat
+from warmkv.kernels.cuda.backend import CudaKernels
 from warmkv.kernels.cuda.guard import Shapes
 from warmkv.kernels.interface import Heads, Pages, Rotation
 from warmkv.kernels.reference import ReferenceKernels
+from warmkv.kernels.weights import WeightFormat
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -122,7 +124,7 @@ def test_products_in_every_tile_shape(tokens, outputs, inputs, form, dtype):
 @each_format
 def test_exact_products_give_a_token_the_same_bits_in_any_batch(form, dtype):
     kernels = CudaKernels(DEVICE, dtype, exact=True)
-    linear = kernels.linear(guard.random_weight(form, 70, 130, dtype))
+    linear = kernels.linear(random_weight(form, 70, 130, dtype))
     x = torch.randn(70, 130, device=DEVICE).to(dtype)
     among, alone = x.new_empty(70, 70), x.new_empty(1, 70)
     linear.multiply(among, x)
@@ -147,5 +149,5 @@ def test_gate_wider_than_one_program(dtype):
 
 @pytest.mark.parametrize(("name", "row_bytes"), [("4 bits in 128s", 128), ("8 bits in 96s", 256)])
 def test_quantized_weights_stay_packed(name, row_bytes, dtype):
-    linear = CudaKernels(DEVICE, dtype).linear(guard.random_weight(FORMATS[name], 8, 256, dtype))
+    linear = CudaKernels(DEVICE, dtype).linear(random_weight(FORMATS[name], 8, 256, dtype))
     assert linear.matrix.data.nbytes == 8 * row_bytes

@@ -13,9 +13,11 @@ from warmkv.engine.execution.devices import Gpu
 from warmkv.engine.model.config import read_spec
 from warmkv.engine.settings import EngineSettings
 from warmkv.engine.startup import load_engine
+from warmkv.kernels.checks import random_weight
 from warmkv.kernels.cuda import guard
-from warmkv.kernels.cuda.backend import CudaKernels, WeightFormat
+from warmkv.kernels.cuda.backend import CudaKernels
 from warmkv.kernels.interface import Heads
+from warmkv.kernels.weights import WeightFormat
 
 SMALL = {"device": "cuda", "dtype": "float16", "max_num_seqs": 1, "max_num_batched_tokens": 2}
 
@@ -146,7 +148,7 @@ def crash(original):
 )
 def test_the_guard_covers_every_kernel(target, spoil, name, verdict, monkeypatch):
     kernels = CudaKernels(DEVICE, torch.float16)
-    kernels.linear(guard.random_weight(WeightFormat(4, 32, torch.float16, False), 8, 32, None))
+    kernels.linear(random_weight(WeightFormat(4, 32, torch.float16, False), 8, 32, None))
     shapes = guard.Shapes(32, Heads(1, 1, 16), 16, windowed=True)
     own_cases = [case for case in guard.cases(kernels, shapes) if case[0] == name]
     monkeypatch.setattr(guard, "cases", lambda *_: own_cases)

@@ -4,14 +4,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from warmkv.kernels.cpu.floating.packing import Panels
 from warmkv.kernels.cpu.memory import round_up
 from warmkv.kernels.cpu.native import Pointer, Tile, Vector, inline, prefetch
-from warmkv.kernels.cpu.panels import STREAMS, Panels
+from warmkv.kernels.cpu.panels import STREAMS, rows_in_block, write_rows
 from warmkv.kernels.cpu.program import Call, Kernel
-from warmkv.kernels.cpu.storage import lane, load, load_up_to, store, store_up_to
+from warmkv.kernels.cpu.storage import lane, load, load_up_to, store
 from warmkv.kernels.cpu.target import HALF, LANES, TILE_ROWS
 from warmkv.kernels.cpu.tile import add_outer_product, store_tile, tiled
-from warmkv.kernels.cpu.vector import fma, silu, splat, swap_halves
+from warmkv.kernels.cpu.vector import fma, splat
 
 _TILE_FLOATS = TILE_ROWS * LANES
 _BLOCK_FLOATS = 96 * 1024  # a block of input rows should stay in the second-level cache
@@ -37,11 +38,12 @@ class Product(NamedTuple):
     gated: int
 
 
-def multiply(out: Tensor, x: Tensor, weights: Panels, *, gated: bool) -> Call:
+def multiply(weights: Panels, threads: int, gated: bool, out: Tensor, x: Tensor) -> Call:
     (rows, inputs), panels = x.shape, weights.values.shape[1]
     depth = round_up(inputs, LANES)
-    blocks = -(-rows // max(_BLOCK_FLOATS // depth, _LEAST_BLOCK_ROWS))
-    block_rows = round_up(-(-rows // blocks), TILE_ROWS)
+    block_rows = rows_in_block(
+        rows, max(_BLOCK_FLOATS // depth, _LEAST_BLOCK_ROWS), panels, threads
+    )
     groups, outputs = -(-depth // weights.group_size), out.shape[1]
     product = Product(
         *weights, panels, depth, groups, out, x, rows, inputs, outputs, block_rows, int(gated)
@@ -51,7 +53,7 @@ def multiply(out: Tensor, x: Tensor, weights: Panels, *, gated: bool) -> Call:
     )
 
 
-def lookup(out: Tensor, token_ids: Tensor, weights: Panels) -> Call:
+def lookup(weights: Panels, out: Tensor, token_ids: Tensor) -> Call:
     (rows, inputs), panels = out.shape, weights.values.shape[1]
     depth = round_up(inputs, LANES)
     groups = -(-depth // weights.group_size)
@@ -107,17 +109,6 @@ def _pack_rows(packed: Pointer, p: Product, first: int, rows: int) -> None:
             store(target + k * TILE_ROWS, load_up_to(source + k, p.inputs - k, 0.0))
 
 
-@inline
-def _write_rows(p: Product, panel: int, sums: Pointer, first: int, rows: int) -> None:
-    bias = load(p.bias + panel * LANES)
-    width = HALF if p.gated else LANES
-    count = min(width, p.outputs - panel * width)
-    for row in range(rows):
-        out = p.out + ((first + row) * p.outputs + panel * width)
-        result = load(sums + row * LANES) + bias
-        store_up_to(out, silu(result) * swap_halves(result) if p.gated else result, count)
-
-
 @Kernel
 def _multiply(arguments: Any, task: int, previous_task: int, scratch: Pointer) -> None:
     p: Product = arguments[0]
@@ -136,7 +127,8 @@ def _multiply(arguments: Any, task: int, previous_task: int, scratch: Pointer) -
     for row in range(0, rows, TILE_ROWS):
         height = min(TILE_ROWS, rows - row)
         _multiply_tile(height, (p, panel, packed + row * p.depth, sums, ahead, pace))
-        _write_rows(p, panel, sums, first + row, height)
+        out = p.out + (first + row) * p.outputs
+        write_rows(out, p.outputs, p.bias, p.gated, panel, sums, height)
         ahead += pace * rounds
 
 

@@ -1,0 +1,1 @@
+"""Matrix multiplication and attention in float32."""

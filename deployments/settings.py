@@ -47,7 +47,7 @@ class ServerSettings(ApiSettings):
     )
     stream_interval_s: float = setting(
         0.1,
-        "Longest time for which a stream's tokens are merged into one chunk. 0 merges none.",
+        "Longest time for which a stream's tokens are merged into one chunk. 0 holds none back.",
         at_least=0,
         at_most=10,
     )

@@ -42,7 +42,7 @@ def load_engine(
     try:
         return _load_on_device(settings, spec, kernels, weights)
     except CpuArithmeticError as error:
-        if settings.compute_dtype != "auto":
+        if kernels or settings.compute_dtype != "auto":
             raise
         logger.warning("%s Computing in float32 instead, which is slower.", error)
     # Out here, the traceback no longer holds the first attempt's weights.

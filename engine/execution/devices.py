@@ -72,11 +72,12 @@ class Cpu:
         from warmkv.kernels.cpu.backend import CpuKernels
         from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
 
-        threads, arithmetic = settings.threads or available_cores(), _cpu_arithmetic(settings)
+        threads = settings.threads or available_cores()
+        self.kernels = kernels or CpuKernels(threads, _cpu_arithmetic(settings))
+        arithmetic = getattr(self.kernels, "arithmetic", Arithmetic.FLOAT32)
         self.name = f"cpu ({threads} threads, {arithmetic.value})"
         logger.info("Computing in %s, with %s.", arithmetic.value, arithmetic.instructions)
         self.arithmetic = arithmetic.identity
-        self.kernels = kernels or CpuKernels(threads, arithmetic)
         if settings.kv_cache_dtype != "auto":
             self.kv_dtype: torch.dtype = getattr(torch, settings.kv_cache_dtype)
         elif arithmetic is Arithmetic.FLOAT32:

@@ -26,20 +26,18 @@ from warmkv.kernels.cpu.workers import Workers
 from warmkv.kernels.interface import Batch, Heads, Norm, Pages, PageShapes, Rotation
 from warmkv.kernels.weights import Quantized, Weight, WeightFormat, format_of
 
-MakeCall = Callable[[Tensor, Tensor], Call]
-
 
 @dataclass(frozen=True)
 class CpuLinear:
-    multiplication: MakeCall
-    look_up: MakeCall
-    submit: Callable[[Call], None]
+    multiplication: Callable[[Tensor, Tensor], list[Call]]
+    look_up: Callable[[Tensor, Tensor], Call]
+    stream: "_Stream"
 
     def multiply(self, out: Tensor, x: Tensor) -> None:
-        self.submit(self.multiplication(out, x))
+        self.stream.submit(*self.multiplication(out, x))
 
     def lookup(self, out: Tensor, token_ids: Tensor) -> None:
-        self.submit(self.look_up(out, token_ids))
+        self.stream.submit(self.look_up(out, token_ids))
 
 
 class _Stream:
@@ -47,13 +45,25 @@ class _Stream:
 
     def __init__(self, threads: int) -> None:
         self._workers = Workers(threads)
+        self._workspace = torch.empty(0, dtype=torch.float32)
         self._recording: list[Call] | None = None
 
-    def submit(self, call: Call) -> None:
+    def workspace(self, floats: int) -> Tensor:
+        """Memory in which one call leaves a result for the next.
+
+        Recordings keep the smaller ones that they were given. Doubling bounds the sum of those.
+        """
+        if floats > len(self._workspace):
+            self._workspace = torch.empty(
+                max(floats, 2 * len(self._workspace)), dtype=torch.float32
+            )
+        return self._workspace
+
+    def submit(self, *calls: Call) -> None:
         if self._recording is None:
-            self._workers.run(Program([call]))
+            self._workers.run(Program(list(calls)))
         else:
-            self._recording.append(call)
+            self._recording += calls
 
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         self._recording = []
@@ -77,7 +87,6 @@ class CpuKernels:
         self._stream = _Stream(threads)
         self._threads = threads
         self._arena = Arena()
-        self._workspace = torch.empty(0)
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> CpuLinear:
         return self._linear(weight, bias, gated=False)
@@ -90,15 +99,17 @@ class CpuKernels:
         if self.arithmetic is Arithmetic.FLOAT32:
             floats = float_packing.pack(weight, bias, self._arena, gated=gated)
             multiply = partial(float_linear.multiply, floats, self._threads, gated)
-            return CpuLinear(multiply, partial(float_linear.lookup, floats), self._stream.submit)
+            return CpuLinear(multiply, partial(float_linear.lookup, floats), self._stream)
         if isinstance(weight, Quantized):
             takes_int8 = weight.allows_int8_inputs and self.arithmetic is Arithmetic.INT8
             rounded = torch.int8 if takes_int8 else torch.int16
             panels = pack_quantized(weight, bias, self._arena, rounded, gated=gated)
         else:
             panels = pack_dense(weight, bias, self._arena, self._stream.submit, gated=gated)
-        multiply = partial(integer_linear.multiply, panels, self._threads, gated)
-        return CpuLinear(multiply, partial(integer_linear.lookup, panels), self._stream.submit)
+        multiply = partial(
+            integer_linear.multiply, panels, self._threads, self._stream.workspace, gated
+        )
+        return CpuLinear(multiply, partial(integer_linear.lookup, panels), self._stream)
 
     def page_shapes(self, heads: Heads, page_size: int, dtype: torch.dtype) -> PageShapes:
         shapes = integer_pages.page_shapes if dtype == INT16_PAIRS else float_pages.page_shapes
@@ -122,16 +133,11 @@ class CpuKernels:
     ) -> None:
         work = spans.divide(out, paged(qkv, heads, pages, batch), window, self._threads)
         if pages.keys.dtype == INT16_PAIRS:
-            for call in integer_attention.attend(work, self._threads, self._grow_workspace):
-                self._stream.submit(call)
+            self._stream.submit(
+                *integer_attention.attend(work, self._threads, self._stream.workspace)
+            )
         else:
             self._stream.submit(float_attention.attend(work, self._threads))
-
-    def _grow_workspace(self, floats: int) -> Tensor:
-        """Recorded calls keep the smaller ones. Doubling bounds those by the size of the last."""
-        if floats > len(self._workspace):
-            self._workspace = torch.empty(2 * floats)
-        return self._workspace
 
     def sample(self, tokens: Tensor, logits: Tensor, controls: Tensor) -> None:
         self._stream.submit(sampling.sample(tokens, logits, controls))

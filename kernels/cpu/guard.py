@@ -3,7 +3,6 @@
 Their instructions differ from one CPU to the next, and no test machine has them all.
 """
 
-from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -25,28 +24,46 @@ from warmkv.kernels.cpu.backend import CpuKernels
 from warmkv.kernels.cpu.spans import SPAN
 from warmkv.kernels.cpu.target import TILE_ROWS
 from warmkv.kernels.interface import Batch, Kernels, Norm, Pages, Rotation
+from warmkv.kernels.weights import WeightFormat
 
-# About four times the error of right kernels, and far under that of one wrong input in a row.
-_TOLERANCES = {Arithmetic.INT16: 0.002, Arithmetic.INT8: 0.02}
+# Each is about four times the error of right kernels. One wrong input in a row gives 0.04.
+_TOLERANCES = {16: 0.002, 8: 0.02}  # by the bits of activations
+_HEIGHTS = (1, 2, 3, 7, 8, TILE_ROWS + 1)  # between them, they reach every tile
 _CONTEXT = SPAN + 45
+_WINDOW = 70
 
 
 def find_fault(loaded: CpuKernels, shapes: Shapes, kv_dtype: torch.dtype) -> str | None:
-    """A sentence on the first kernel that is wrong or cannot run, if there is one."""
+    """A sentence on the first kernel that is wrong, inexact or cannot run, if there is one."""
     if loaded.arithmetic is Arithmetic.FLOAT32:
         return None
-    kernels = CpuKernels(2, loaded.arithmetic)  # its weights' memory goes with it
-    agrees = partial(is_close, tolerance=_TOLERANCES[loaded.arithmetic])
-    return first_fault(kernels, _cases(loaded, shapes, kv_dtype), agrees)
+    # Its weights' memory goes with it. With these threads, one token's spans are shared out.
+    kernels = CpuKernels(max(2, shapes.heads.kv // 4), loaded.arithmetic)
+    faults = [_find_in_linear(kernels, form) for form in loaded.formats]
+    return next(filter(None, faults), None) or _find_in_attention(kernels, shapes, kv_dtype)
 
 
-def _cases(loaded: CpuKernels, shapes: Shapes, kv_dtype: torch.dtype) -> Iterator[tuple[str, Case]]:
-    for form in loaded.formats:
-        for tokens in (1, 2, 3, 7, 8, TILE_ROWS + 1):  # every height of tile
-            yield f"{form.bits}-bit matrix product", partial(product_case, form=form, tokens=tokens)
-        yield f"{form.bits}-bit embedding", partial(lookup_case, form=form)
-        yield "SiLU-multiply", partial(gate_case, form=form)
-    yield "attention", partial(_attention_case, shapes=shapes, kv_dtype=kv_dtype)
+def _find_in_linear(kernels: CpuKernels, form: WeightFormat) -> str | None:
+    name = f"{form.bits}-bit matrix product"
+    cases: list[tuple[str, Case]] = [
+        *((name, partial(product_case, form=form, tokens=tokens)) for tokens in _HEIGHTS),
+        (f"{form.bits}-bit embedding", partial(lookup_case, form=form)),
+        ("SiLU-multiply", partial(gate_case, form=form)),
+    ]
+    bits = 8 if form.allows_int8_inputs and kernels.arithmetic is Arithmetic.INT8 else 16
+    if fault := first_fault(kernels, cases, partial(is_close, tolerance=_TOLERANCES[bits])):
+        return fault
+    alone, among = (product_case(kernels, form, tokens)[0] for tokens in (1, TILE_ROWS))
+    return None if torch.equal(alone[0], among[0]) else f"The {name} kernel is not exact."
+
+
+def _find_in_attention(kernels: CpuKernels, shapes: Shapes, kv_dtype: torch.dtype) -> str | None:
+    case = partial(_attention_case, shapes=shapes, kv_dtype=kv_dtype)
+    agrees = partial(is_close, tolerance=_TOLERANCES[16])
+    if fault := first_fault(kernels, [("attention", case)], agrees):
+        return fault
+    among, alone, *_ = case(kernels)
+    return None if torch.equal(alone[-1], among[-1]) else "The attention kernel is not exact."
 
 
 def _attention_case(kernels: Kernels, shapes: Shapes, kv_dtype: torch.dtype) -> list[Tensor]:
@@ -64,10 +81,12 @@ def _attention_case(kernels: Kernels, shapes: Shapes, kv_dtype: torch.dtype) -> 
         return Batch(zeros, positions, zeros, indices(kernels, [0, tokens]), table, tokens)
 
     qkv = random_rows(kernels, 0, _CONTEXT, (heads.query + 2 * heads.kv) * heads.size)
-    norms = [Norm(torch.ones(heads.size), 1e-2)] * (2 * shapes.qk_norm)
+    norms = [Norm(qkv.new_ones(heads.size), 1e-2)] * (2 * shapes.qk_norm)
     rotation = Rotation(random_rows(kernels, 1, _CONTEXT, heads.size) * 0.7, *norms)
     kernels.rotate_and_store(qkv, heads, rotation, pages, last(_CONTEXT))
-    outputs = [torch.zeros(tokens, heads.query * heads.size) for tokens in (2 * TILE_ROWS + 1, 1)]
-    for out in outputs:
-        kernels.attend(out, qkv[-len(out) :], heads, pages, last(len(out)), None)
+    outputs = []
+    for window in (None, _WINDOW) if shapes.windowed else (None,):
+        for tokens in (2 * TILE_ROWS + 1, 1):
+            outputs.append(out := qkv.new_zeros(tokens, heads.query * heads.size))
+            kernels.attend(out, qkv[-tokens:], heads, pages, last(tokens), window)
     return outputs

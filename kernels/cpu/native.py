@@ -17,8 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # These exist only in compiled code, where Numba checks their use.
 Pointer: TypeAlias = Any  # `+` and `[]` count elements; in a kernel's arguments, a tensor
 Vector: TypeAlias = Any  # LANES floats, in as many registers as that takes
-Words: TypeAlias = Any  # LANES words of 32 bits: one integer each, or several short ones
-Tile: TypeAlias = Any  # a tuple of vectors, or of words
+Tile: TypeAlias = Any  # a tuple of vectors, or of vectors of 32-bit words
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()

@@ -6,9 +6,11 @@ features that EMULATED_FEATURES lists, and so take that CPU's tile and layouts.
 
 import os
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 from llvmlite import ir
+from xxhash import xxh3_64_hexdigest
 
 I32 = ir.IntType(32)
 
@@ -52,10 +54,11 @@ def pytest_configure():
 
     codegen = cpu_target.target_context.codegen()
     triple, _, features = codegen.magic_tuple()
-    pretended = triple, "emulated", f"{features},{os.environ['EMULATED_FEATURES']}"
+    name = f"emulated-{xxh3_64_hexdigest(Path(__file__).read_bytes())}"  # keys the disk cache
+    pretended = triple, name, f"{features},{os.environ['EMULATED_FEATURES']}"
     with mock.patch.object(codegen, "magic_tuple", return_value=pretended):
         from warmkv.kernels.cpu import target
     from warmkv.kernels.cpu.integer import dot
 
-    assert target.CPU_NAME == "emulated", "the kernels were imported too early"
+    assert name == target.CPU_NAME, "the kernels were imported too early"
     dot._emit_dot = plain_dot

@@ -38,7 +38,7 @@ class Product(NamedTuple):
     gated: int
 
 
-def multiply(weights: Panels, threads: int, gated: bool, out: Tensor, x: Tensor) -> Call:
+def multiply(weights: Panels, threads: int, gated: bool, out: Tensor, x: Tensor) -> list[Call]:
     (rows, inputs), panels = x.shape, weights.values.shape[1]
     depth = round_up(inputs, LANES)
     block_rows = rows_in_block(
@@ -48,9 +48,8 @@ def multiply(weights: Panels, threads: int, gated: bool, out: Tensor, x: Tensor)
     product = Product(
         *weights, panels, depth, groups, out, x, rows, inputs, outputs, block_rows, int(gated)
     )
-    return _multiply.call(
-        product, panels * -(-rows // block_rows), _TILE_FLOATS + block_rows * depth
-    )
+    tasks, scratch = panels * -(-rows // block_rows), _TILE_FLOATS + block_rows * depth
+    return [_multiply.call(product, tasks, scratch)]
 
 
 def lookup(weights: Panels, out: Tensor, token_ids: Tensor) -> Call:

@@ -86,8 +86,7 @@ _ROWS = _PARTIALS + TILE_ROWS * _RESULT
 class Split(NamedTuple):
     attend: Attend
     parts: int  # tasks that share a token's spans
-    partials: Pointer  # [tokens, query heads, most spans, _SUMS + value width], if several do
-    most_spans: int
+    partials: Pointer  # [spans, tokens, query heads, _SUMS + value width], if several do
 
 
 def attend(a: Attend, threads: int, workspace: Callable[[int], Tensor]) -> list[Call]:
@@ -98,7 +97,7 @@ def attend(a: Attend, threads: int, workspace: Callable[[int], Tensor]) -> list[
     if threads == 1 or a.task_tokens > 1:
         parts = 1
     floats = rows * most_spans * (_SUMS + p.value_width) if parts > 1 else 0
-    split = Split(a, parts, workspace(floats), most_spans)
+    split = Split(a, parts, workspace(floats))
     scratch = _ROWS + (a.task_tokens * a.group + TILE_ROWS) * _ROW
     calls = [_attend.call(split, tasks * parts, scratch)]
     return calls if parts == 1 else [*calls, _merge_spans.call(split, rows, _RESULT)]
@@ -212,7 +211,9 @@ def _finish(out: Pointer, result: Pointer, size: int) -> None:
 
 @inline
 def _shared_partial(s: Split, row: int, span: int) -> Pointer:
-    return s.partials + (row * s.most_spans + span // SPAN) * (_SUMS + s.attend.paged.value_width)
+    p = s.attend.paged
+    index = span // SPAN * s.attend.tokens * p.query_heads + row
+    return s.partials + index * (_SUMS + p.value_width)
 
 
 @inline

@@ -1,5 +1,7 @@
 """The integer kernels: their error, their exactness, and input that would overflow or hide NaN."""
 
+from typing import NamedTuple
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -9,7 +11,13 @@ from tests.support.kernels import attend_in_steps, filled, needs_integers
 from warmkv.kernels.checks import random_weight
 from warmkv.kernels.cpu.arithmetic import Arithmetic
 from warmkv.kernels.cpu.backend import CpuKernels
+from warmkv.kernels.cpu.integer.dot import add_dots, as_floats, load_words, no_dots
 from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
+from warmkv.kernels.cpu.program import Kernel, Program
+from warmkv.kernels.cpu.storage import store
+from warmkv.kernels.cpu.target import LANES
+from warmkv.kernels.cpu.vector import splat
+from warmkv.kernels.cpu.workers import Workers
 from warmkv.kernels.interface import Heads, Rotation
 from warmkv.kernels.reference import ReferenceKernels
 from warmkv.kernels.weights import WeightFormat
@@ -56,6 +64,31 @@ def test_linear_agrees_and_no_row_depends_on_the_others(form, tolerance, outputs
         linear = CpuKernels(threads, Arithmetic.INT8).linear(weight, bias)
         for rows in [*range(1, 15), 97]:
             assert torch.equal(filled(linear.multiply, rows, outputs, x[-rows:]), together[-rows:])
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int8], ids=str)
+def test_the_dot_products_are_exact_and_so_the_same_with_any_instruction(dtype):
+    """KV moves between CPUs with and without VNNI on the strength of this."""
+    terms, out = 4 // dtype.itemsize, torch.empty(LANES)
+    limits = (-1400, 1400) if dtype == torch.int16 else (0, 256)  # floats hold these sums exactly
+    columns = torch.randint(*limits, (LANES, terms))
+    row = torch.randint(*limits, (terms,)).to(dtype)
+    call = _one_dot.call(OneDot(out, row, columns.to(dtype)), 1)
+    Workers(1).run(Program([call]))
+    assert torch.equal(out, (columns @ row.long()).float())
+
+
+class OneDot(NamedTuple):
+    out: torch.Tensor
+    row: torch.Tensor
+    columns: torch.Tensor
+
+
+@Kernel
+def _one_dot(arguments, task, previous_task, scratch):
+    a = arguments[0]
+    dots = add_dots(no_dots((splat(0.0),)), a.row, 0, load_words(a.columns))
+    store(a.out, as_floats(dots)[0])
 
 
 def test_activations_have_8_bits_only_where_both_matrix_and_arithmetic_allow_it():

@@ -19,7 +19,7 @@ FLOATS = (
     "test_against_reference and not int32 and ((linear and (bfloat16 or int4)) or add_norm"
     " or saturate or share_pages or sorting or (attention and float16 and plain))"
 )
-INTEGERS = "test_integers or (int32 and not normed)"
+INTEGERS = "test_integers or int32"
 AVX2 = {"sse2", "avx", "avx2", "fma", "f16c"}
 AVX512 = {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 
@@ -55,6 +55,13 @@ def test_kernels_agree_with_the_reference_with_sse2_alone():
 def test_kernels_agree_with_the_reference_with_avx2_alone():
     selection = f"({FLOATS}) or {INTEGERS}"
     run_tests(selection, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=listed(AVX2))
+
+
+@pytest.mark.skipif(VECTOR_UNIT != "AVX-512" or not HAS_VNNI, reason="needs AVX-512 with VNNI")
+def test_integer_kernels_agree_with_the_reference_with_avx512_but_no_vnni():
+    selection = "(test_integers and dense and linear) or (int32 and plain)"
+    features = listed(AVX2 | AVX512)
+    run_tests(selection, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES=features)
 
 
 @pytest.mark.skipif(VECTOR_UNIT == "AVX-512", reason="all other tests run on the real thing")

@@ -11,6 +11,7 @@ from tests.support.kernels import needs_integers
 from tests.support.models import TINY_AWQ, save_tiny_model
 from warmkv.engine.errors import StartupError
 from warmkv.kernels.cpu.arithmetic import Arithmetic
+from warmkv.kernels.cpu.integer import attention, linear
 from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
 
 pytestmark = needs_integers
@@ -70,15 +71,22 @@ def slightly_wrong(multiply):
     )
 
 
-@pytest.mark.parametrize(
-    ("target", "name"),
-    [("linear.multiply", "16-bit matrix product"), ("attention.attend", "attention")],
-)
-def test_a_wrong_integer_kernel_is_never_used(model, monkeypatch, caplog, target, name):
-    from warmkv.kernels.cpu.integer import linear
+def short_sighted(attend):
+    return lambda work, *rest: attend(work._replace(window=290), *rest)
 
-    spoilt = slightly_wrong(linear.multiply) if "linear" in target else lambda *_: []
-    monkeypatch.setattr(f"warmkv.kernels.cpu.integer.{target}", spoilt)
+
+@pytest.mark.parametrize(
+    ("module", "function", "spoil", "name"),
+    [
+        (linear, "multiply", slightly_wrong, "16-bit matrix product"),
+        (attention, "attend", short_sighted, "attention"),
+    ],
+    ids=["linear", "attention"],
+)
+def test_a_wrong_integer_kernel_is_never_used(
+    model, monkeypatch, caplog, module, function, spoil, name
+):
+    monkeypatch.setattr(module, function, spoil(getattr(module, function)))
     assert answer(build_engine(model)) == answer(build_engine(model, compute_dtype="float32"))
     assert f"The {name} kernel disagrees with the reference. Computing in float32" in caplog.text
     with pytest.raises(StartupError, match=f"failed its start-up check. The {name} kernel"):
@@ -89,8 +97,6 @@ def test_a_wrong_integer_kernel_is_never_used(model, monkeypatch, caplog, target
 def test_the_check_covers_the_formats_that_the_model_has(
     model, monkeypatch, caplog, quantization, bits
 ):
-    from warmkv.kernels.cpu.integer import linear
-
     right, wrong = linear.multiply, slightly_wrong(linear.multiply)
 
     def multiply(weights, *rest):
@@ -102,3 +108,13 @@ def test_the_check_covers_the_formats_that_the_model_has(
         engine = build_engine(model if quantization else TINY_AWQ, quantization=quantization)
     assert choice(engine)[0] is Arithmetic.FLOAT32
     assert f"The {bits}-bit matrix product kernel disagrees" in caplog.text
+
+
+def test_the_check_notices_a_kernel_that_is_right_but_not_exact(model, monkeypatch):
+    def multiply(*arguments, right=linear.multiply):
+        *rest, x = arguments
+        return right(*rest, x * (1 + (len(x) > 1) * 2**-16))
+
+    monkeypatch.setattr(linear, "multiply", multiply)
+    with pytest.raises(StartupError, match="16-bit matrix product kernel is not exact"):
+        build_engine(model, compute_dtype="int16")

@@ -20,6 +20,10 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 _KV_CACHE_FRACTION = {"cpu": 0.25, "cuda": 0.9}
 _CGROUP = Path("/sys/fs/cgroup")
+_MEMORY_FILES = [  # in cgroup v2 and in v1: the limit, the usage, and the field that counts there
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+]
 
 FLASH_ATTN_BLOCK_SIZE = 256  # its pages must be a multiple of this
 MAX_HEAD_SIZE = {"cpu": 256, "cuda": 128}
@@ -90,22 +94,25 @@ def available_cores() -> int:
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
-    if quota := _cgroup_numbers("cpu.max"):
-        cores = min(cores, max(1, quota[0] // quota[1]))
-    return cores
+    quota = _cgroup_numbers("cpu.max") or _cgroup_numbers(
+        "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"
+    )
+    return min(cores, max(1, quota[0] // quota[1])) if quota else cores
 
 
 def available_memory_bytes() -> int:
     """Host memory that this process could still take, within a container's limit."""
     available: int = psutil.virtual_memory().available
-    if limit := _cgroup_numbers("memory.max"):
-        # The container's file cache counts against its limit too, but gives way.
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        available = min(available, max(0, limit[0] - int(usage["anon"])))
+    for limit_file, usage_file, field in _MEMORY_FILES:
+        if limit := _cgroup_numbers(limit_file):
+            # The container's file cache counts against its limit too, but gives way.
+            usage = dict(line.split() for line in (_CGROUP / usage_file).read_text().splitlines())
+            available = min(available, max(0, limit[0] - int(usage[field])))
     return available
 
 
-def _cgroup_numbers(name: str) -> list[int]:
-    """The numbers in a cgroup v2 limit file; none if there is no such limit."""
-    words = (_CGROUP / name).read_text().split() if (_CGROUP / name).exists() else []
-    return [] if "max" in words else [int(word) for word in words]
+def _cgroup_numbers(*names: str) -> list[int]:
+    """The numbers in some limit files; none if there is no such limit."""
+    paths = [_CGROUP / name for name in names]
+    words = [word for path in paths if path.exists() for word in path.read_text().split()]
+    return [] if "max" in words or "-1" in words else [int(word) for word in words]

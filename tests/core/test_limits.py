@@ -54,3 +54,23 @@ def test_memory_stays_within_a_containers_limit_and_its_file_cache_gives_way(cgr
     assert defaults.available_memory_bytes() == 7000
     (cgroup / "memory.max").write_text("max\n")
     assert defaults.available_memory_bytes() > 2**20
+
+
+def test_the_limits_of_cgroup_v1_count_too(cgroup, monkeypatch):
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
+    cpu, memory = cgroup / "cpu", cgroup / "memory"
+    cpu.mkdir()
+    memory.mkdir()
+    (cpu / "cpu.cfs_period_us").write_text("100000\n")
+    (memory / "memory.stat").write_text("cache 6000\nrss 1000\ntotal_rss 3000\n")
+
+    def limits(quota, memory_bytes):
+        (cpu / "cpu.cfs_quota_us").write_text(f"{quota}\n")
+        (memory / "memory.limit_in_bytes").write_text(f"{memory_bytes}\n")
+        return defaults.available_cores(), defaults.available_memory_bytes()
+
+    assert limits(350000, 10000) == (3, 7000)
+    cores, memory_bytes = limits(-1, 9223372036854771712)  # how v1 says that there is no limit
+    assert cores == 8
+    assert 2**20 < memory_bytes < 2**50

@@ -30,6 +30,8 @@ T = TypeVar("T")
 B = TypeVar("B", bound=schemas.Body)
 
 MAX_UNPROCESSED_BODIES = 1024  # of one tenant
+# Short bodies have threads of their own: on a server without keys, all clients are one tenant.
+SHORT_BODY_BYTES = 16 * 1024
 
 
 def build_api(
@@ -79,7 +81,7 @@ class Routes:
         self._model = model
         self._fleet = fleet
         self._created = int(time.time())
-        self._threads = TenantThreads()
+        self._short_bodies, self._long_bodies = TenantThreads(), TenantThreads()
         self._unprocessed: Counter[str] = Counter()  # by tenant
 
     async def health(self) -> Json:
@@ -133,7 +135,8 @@ class Routes:
         self._unprocessed[tenant] += 1
         try:
             text = await _read_body(request)
-            return await self._threads.run(tenant, process, text)
+            threads = self._short_bodies if len(text) <= SHORT_BODY_BYTES else self._long_bodies
+            return await threads.run(tenant, process, text)
         finally:
             self._unprocessed[tenant] -= 1
 

@@ -55,21 +55,26 @@ def test_one_tenants_flood_does_not_starve_another(tiny):
         assert unfinished() > 128
 
 
-def test_one_tenants_slow_tokenizing_holds_up_nobody_else(tiny, monkeypatch):
+@pytest.mark.parametrize(
+    ("prompt", "other"),
+    [("slow", {"key": "key-of-bob"}), ("slow" + " " * routes.SHORT_BODY_BYTES, {})],
+    ids=["another tenant", "a short prompt of the same tenant"],
+)
+def test_slow_tokenizing_does_not_hold_up(tiny, monkeypatch, prompt, other):
     entered, release, encode = threading.Semaphore(0), threading.Event(), Tokenizer.encode
 
     def slow_encode(self, text, **options):
-        if text == "slow":
+        if text == prompt:
             entered.release()
             assert release.wait(DEADLINE_S)
         return encode(self, text, **options)
 
     monkeypatch.setattr(Tokenizer, "encode", slow_encode)
     with ThreadPoolExecutor(40) as pool:  # more than asyncio ever has
-        flood = [pool.submit(tiny.post, "/tokenize", {"prompt": "slow"}) for _ in range(40)]
+        flood = [pool.submit(tiny.post, "/tokenize", {"prompt": prompt}) for _ in range(40)]
         try:
             assert entered.acquire(timeout=DEADLINE_S)
-            assert tiny.post("/v1/completions", {"prompt": "Hi"}, key="key-of-bob")[0] == 200
+            assert tiny.post("/v1/completions", {"prompt": "Hi"}, **other)[0] == 200
             assert not any(future.done() for future in flood)
         finally:
             release.set()

@@ -68,10 +68,12 @@ def main() -> None:
     router = Router(seed=0)
     for index in range(UNREPORTED):
         other = TokenChain(prompt[:4096] + tokens(4096), BLOCK_SIZE)
-        router.place(str(index), router.route(other, reports, 0), str(index % REPLICAS), 0)
+        router.place(
+            str(index), router.route(other, len(other.hashes), reports, 0), str(index % REPLICAS), 0
+        )
 
     def decide() -> None:
-        route = router.route(chain, reports, now=0)
+        route = router.route(chain, len(chain.hashes), reports, now=0)
         router.place("request", route, route.ranked[0], now=0)
         router.forget("request")
 

@@ -78,19 +78,20 @@ class BlockCopier:
     def _write(self, chain: TokenChain, parcel: Parcel) -> bool:
         tokens = chain.tokens[: parcel.stop * chain.block_size]
         prefix = TokenChain(tokens, chain.block_size, chain.salt)
-        lease = self._loop.call(lambda engine: engine.begin_import(prefix)).result()
+        # All that may fail comes before the lease, for which the pool evicts.
+        form, blocks = self._cache.format, parcel.stop - parcel.start
+        keys, values = (
+            torch.tensor(array).view(form.dtype).view(form.layers, blocks, *shape)
+            for array, shape in ((parcel.keys, form.key_shape), (parcel.values, form.value_shape))
+        )
+        lease = self._loop.call(lambda engine: engine.begin_import(prefix, parcel.start)).result()
         if lease is None:
             return False
         written = False
         try:
             known = lease.shared - parcel.start  # computed here in the meantime
-            if known >= 0:
-                keys, values = (
-                    torch.tensor(array).view(self._cache.format.dtype)[:, known:]
-                    for array in (parcel.keys, parcel.values)
-                )
-                self._cache.write(lease.block_ids[lease.shared :], keys, values)
-                written = True
+            self._cache.write(lease.block_ids[lease.shared :], keys[:, known:], values[:, known:])
+            written = True
             return written
         finally:
             self._loop.call(lambda engine: engine.end_transfer(lease, written=written))

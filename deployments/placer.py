@@ -96,7 +96,7 @@ class Placer:
             return []
         self._router.forget(request.id)  # Serve asks again when no replica accepted
         chain = TokenChain(request.known_tokens(), self._block_size, request.salt)
-        route = self._router.route(chain, reports, now)
+        route = self._router.route(chain, request.reusable_blocks(self._block_size), reports, now)
         # A replica that gave the request back comes last, and may still send its prefix.
         route.ranked.sort(key=lambda address: address == call.avoid)
         best = route.ranked[0]

@@ -59,9 +59,7 @@ class StreamMetrics:
         stream_id = request.id.rpartition("/")[0]  # without the attempt's number
         if stream_id not in self._forecasts or request.output:
             return
-        reusable_blocks = (len(request.prompt) - 1) // self._block_size
-        if not self._is_caching or request.params.prompt_logprobs is not None:
-            reusable_blocks = 0
+        reusable_blocks = request.reusable_blocks(self._block_size) if self._is_caching else 0
         reusable = reusable_blocks * self._block_size
         here, *others = (min(route.cached_tokens[name], reusable) for name in route.ranked)
         elsewhere = max(others, default=0)

@@ -66,13 +66,18 @@ class Router:
         # For the first blocks of recent prompts: by hash, the tokens that came next.
         self._sequels: OrderedDict[int, bytes] = OrderedDict()
 
-    def route(self, chain: TokenChain, reports: Mapping[str, Report | None], now: float) -> Route:
-        """Rank the replicas in `reports`, and forget all others. None: no report has come yet."""
+    def route(
+        self, chain: TokenChain, reusable: int, reports: Mapping[str, Report | None], now: float
+    ) -> Route:
+        """Rank the replicas in `reports`, and forget all others. None: no report has come yet.
+
+        Only the chain's first `reusable` blocks can be hits.
+        """
         self._turns = {name: self._turns.get(name) or -self._random.random() for name in reports}
         placements = self._unreported_placements(reports, now)
         rates = _fleet_rates(reports)
         length = len(chain.tokens)
-        hashes = chain.hashes[: (length - 1) // chain.block_size]  # the last token is never a hit
+        hashes = chain.hashes[:reusable]
         negligible = max(int(length * NEGLIGIBLE_SHARE), self._template_tokens(chain))
         query, cached_tokens, order = Query(hashes), {}, {}
         for name, report in reports.items():

@@ -39,7 +39,8 @@ class WarmKV(Policy):
     def choose(self, request: Request, replicas: Mapping[str, Replica], now: float) -> Choice:
         router = self._random.choice(self._routers)
         chain = TokenChain(request.prompt, self._settings.block_size)
-        route = router.route(chain, {name: it.report for name, it in replicas.items()}, now)
+        reports = {name: it.report for name, it in replicas.items()}
+        route = router.route(chain, request.reusable_blocks(chain.block_size), reports, now)
         best = route.ranked[0]
         router.place(request.id, route, best, now)
         replicas[best].keep_reporting()

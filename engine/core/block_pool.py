@@ -10,7 +10,8 @@ tail first, so the least recently used block is always a leaf and eviction orpha
 from __future__ import annotations
 
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -102,6 +103,23 @@ class BlockPool:
         lease.block_ids.extend(self._take().id for _ in range(blocks - len(matched)))
         return lease
 
+    def room_after_releases(
+        self, chain: TokenChain, reusable: int, leases: list[Lease], *, needed: int
+    ) -> Iterator[int]:
+        """How many blocks `chain` could have after each of `leases` had ended, in order.
+
+        Changes nothing. Yields nothing where a quick count shows that `needed` are out of reach.
+        """
+        matched = {block.id for block in self.match(chain, reusable) if block.holders}
+        room, ended = self.available + len(matched), Counter[int]()
+        if room + sum(len(lease.block_ids) for lease in leases) < needed:
+            return
+        for lease in leases:
+            ended.update(lease.block_ids)
+            own = (it for it in lease.block_ids if ended[it] == self.blocks[it].holders)
+            room += sum(block_id not in matched for block_id in own)
+            yield room
+
     def grow(self, lease: Lease) -> bool:
         """Add one block to `lease`, if there is one."""
         if not self.available:
@@ -135,11 +153,11 @@ class BlockPool:
             return position, hashes[position]
         return None
 
-    def release(self, lease: Lease, *, distrust: bool = False) -> None:
-        """End a lease. With `distrust`, also forget those of its blocks that nobody builds on."""
+    def release(self, lease: Lease, *, discard: bool = False) -> None:
+        """End a lease. With `discard`, also forget those of its blocks that nobody builds on."""
         while lease.block_ids:
             block = self.blocks[lease.block_ids.pop()]
-            if distrust and block.holders == 1 and block.children == 0:
+            if discard and block.holders == 1 and block.children == 0:
                 self._unindex(block)
             self._drop(block)
         lease.shared = 0

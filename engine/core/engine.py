@@ -73,8 +73,13 @@ class Engine:
         self.transfers.add(lease)
         return lease
 
-    def begin_import(self, chain: TokenChain) -> Lease | None:
-        """Lease the whole blocks of `chain`, room allowing. The caller writes the unshared ones."""
+    def begin_import(self, chain: TokenChain, start: int = 0) -> Lease | None:
+        """Lease the whole blocks of `chain`. The caller writes the unshared ones.
+
+        It has those from `start` on. Without the ones before, or without room, nothing changes.
+        """
+        if len(self.scheduler.pool.match(chain, start)) < start:
+            return None
         if launched := self.in_flight:
             # A running step may still use blocks that have been released since it was planned.
             results = launched.wait()

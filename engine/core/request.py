@@ -30,6 +30,24 @@ class Request:
     def known_tokens(self) -> array[int]:
         return self.prompt + array("i", self.output)
 
+    @property
+    def scores_prompt(self) -> bool:
+        """A resumed request's first engine has done that."""
+        return self.params.prompt_logprobs is not None and not self.output
+
+    def reusable_blocks(self, block_size: int) -> int:
+        """Before it has run."""
+        tokens = len(self.prompt) + len(self.output)
+        return reusable_blocks(tokens, 0 if self.scores_prompt else None, block_size)
+
+
+def reusable_blocks(tokens: int, scored: int | None, block_size: int) -> int:
+    """How many leading blocks may come from the cache, which has KV but no logits.
+
+    Logits are needed of the last token, and in a prompt that is being scored, of all from `scored`.
+    """
+    return (tokens - 1 if scored is None else scored) // block_size
+
 
 class TokenLogprobs(NamedTuple):
     """The model's own distribution at one position, before penalties, masks and temperature."""

@@ -7,18 +7,22 @@ their known ones, within one budget. Three rules keep the queue moving:
 - A sequence that needs another block takes it from the youngest, so the oldest always advances.
 - No sequence may outgrow the pool, so the oldest also finishes.
 
+Other tenants may use the room that a waiting sequence cannot fit into yet, but give it back as soon
+as that is enough. Nobody is preempted for a waiting sequence unless it then starts.
+
 Admission and preemption come before a sequence's place in the plan, so no plan is ever undone.
 """
 
-from collections import Counter
-from collections.abc import Callable
-from itertools import islice
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 
 from warmkv.engine.core.block_pool import BlockPool, Lease, NextBlock
 from warmkv.engine.core.request import FinishReason, Request, TokenLimits, Update
 from warmkv.engine.core.sequence import Chunk, ChunkResult, Constraint, Sequence
 from warmkv.engine.core.waiting_queue import WaitingQueue
 from warmkv.engine.errors import RequestError
+
+MAX_REFUSALS = 8  # tenants whose first sequence does not fit, before a step stops looking
 
 
 class Scheduler:
@@ -60,9 +64,9 @@ class Scheduler:
         awaited = self._admit() if len(self.sequences) > len(self.running) else {}
         plan, prefilling = self._plan_decodes()
 
-        def tokens_to_an_answer(wish: Chunk) -> int:
+        def tokens_to_an_answer(prefill: Chunk) -> int:
             """Its own, or that of a shorter sequence which waits for its next block."""
-            lacking, block = wish.stop - wish.start, self.pool.next_to_publish(wish.lease)
+            lacking, block = prefill.stop - prefill.start, self.pool.next_to_publish(prefill.lease)
             return min(lacking, awaited.get(block, lacking)) if block else lacking
 
         budget = self.max_step_tokens - len(plan)
@@ -78,41 +82,77 @@ class Scheduler:
         return updates
 
     def _admit(self) -> dict[NextBlock, int]:
-        """Start waiting sequences in turn, until one does not fit.
+        """Start waiting sequences in turn. A tenant's line stops at one that does not fit.
 
         Returns the blocks that some wait for, each with the fewest tokens that one of those lacks.
         """
-        admitted, refused = [], None
+        admitted: list[Sequence] = []
+        refused: dict[str, Sequence] = {}  # by tenant
         awaited: dict[NextBlock, int] = {}
         underway = set(filter(None, map(self.pool.next_to_publish, self.running.values())))
-        for sequence in islice(self.waiting.in_turn(self._running_by_tenant), self.max_sequences):
+        victims: list[Sequence] = []
+        counts = self._running_by_tenant
+        for sequence in self.waiting.in_turn(counts, refused.keys(), self.max_sequences):
             if underway and (block := _needed_block(sequence, underway)):
                 lacking = len(sequence.tokens) - block[0] * self.pool.block_size
                 awaited[block] = min(lacking, awaited.get(block, lacking))
                 continue  # soon a cache hit: a burst on one prefix computes it once
-            if not (lease := self._start_running(sequence)):
-                refused = sequence
-                break  # nobody overtakes it, or a long prompt could wait for ever
-            admitted.append(sequence)
-            if block := self.pool.next_to_publish(lease):
-                underway.add(block)
-        if refused and self._even_out(refused.request.tenant) and self._start_running(refused):
-            admitted.append(refused)
-        for sequence in admitted:
+            if lease := self._start_running(sequence, refused.values()):
+                admitted.append(sequence)
+                if block := self.pool.next_to_publish(lease):
+                    underway.add(block)
+            elif (victims := self._victims_for(sequence)) or len(refused) == MAX_REFUSALS:
+                break
+            else:
+                refused[sequence.request.tenant] = sequence
+        # The queue may change only now that nothing iterates over it.
+        for started in admitted:
+            self.waiting.remove(started, had_turn=True)
+        if victims:
             self.waiting.remove(sequence, had_turn=True)
+            for victim in victims:
+                self._preempt(victim)
+            lease = self._start_running(sequence, refused.values())
+            assert lease is not None, "the victims were chosen to make room"
         return awaited
 
-    def _even_out(self, tenant: str) -> bool:
-        """Preempt the busiest tenant's youngest, if it will still run more than `tenant` does."""
-        counts = self._running_by_tenant
-        busiest = max(counts, key=counts.__getitem__, default=tenant)
-        if counts[busiest] < counts[tenant] + 2:
-            return False
-        self._preempt(next(s for s in reversed(self.running) if s.request.tenant == busiest))
-        return True
+    def _victims_for(self, sequence: Sequence) -> list[Sequence]:
+        """As many of those that must give way as let `sequence` start; none if all are too few."""
+        if not (candidates := self._giving_way_to(sequence)):
+            return []
+        blocks, leases = self._blocks_of(sequence), [self.running[it] for it in candidates]
+        chain, reusable = sequence.chain, sequence.reusable_blocks
+        rooms = self.pool.room_after_releases(chain, reusable, leases, needed=blocks)
+        for count, room in enumerate(rooms, start=1):
+            if room >= blocks + len(self.running) - count:
+                return candidates[:count]
+        return []
+
+    def _giving_way_to(self, sequence: Sequence) -> list[Sequence]:
+        """Those that overtook it, then the busiest tenant's while that would still run more.
+
+        The youngest come first.
+        """
+        counts, tenant = self._running_by_tenant.copy(), sequence.request.tenant
+        if not sequence.overtaken_by and max(counts.values(), default=0) < counts[tenant] + 2:
+            return []
+        overtakers, others = [], defaultdict(list)
+        for other, lease in self.running.items():
+            if lease in sequence.overtaken_by:
+                overtakers.append(other)
+                counts[other.request.tenant] -= 1
+            else:
+                others[other.request.tenant].append(other)
+        sequence.overtaken_by = {self.running[it] for it in overtakers}  # the rest have ended
+        candidates = overtakers[::-1]
+        limit = counts[tenant] + 1
+        while counts[busiest := max(counts, key=counts.__getitem__, default=tenant)] > limit:
+            candidates.append(others[busiest].pop())
+            counts[busiest] -= 1
+        return candidates
 
     def _plan_decodes(self) -> tuple[list[Chunk], list[Chunk]]:
-        """Chunks for the sequences that lack one token, and wishes of those that lack more."""
+        """Chunks for the sequences that lack one token, and the pending prefills of the rest."""
         decodes: list[Chunk] = []
         prefills: list[Chunk] = []
         block_size = self.pool.block_size
@@ -149,13 +189,16 @@ class Scheduler:
         self.waiting.add(sequence, first=True)
         self.preemptions += 1
 
-    def _start_running(self, sequence: Sequence) -> Lease | None:
+    def _blocks_of(self, sequence: Sequence) -> int:
+        return -(-len(sequence.tokens) // self.pool.block_size)
+
+    def _start_running(self, sequence: Sequence, overtaken: Iterable[Sequence]) -> Lease | None:
         if len(self.running) == self.max_sequences:
             return None
         block_size = self.pool.block_size
         lease = self.pool.acquire(
             sequence.chain,
-            blocks=-(-len(sequence.tokens) // block_size),
+            blocks=self._blocks_of(sequence),
             reusable=sequence.reusable_blocks,
             # Without room for the others' next block, it would be preempted at once.
             keep_available=len(self.running),
@@ -163,15 +206,18 @@ class Scheduler:
         if lease is None:
             return None
         sequence.lease = self.running[sequence] = lease
+        sequence.overtaken_by.clear()
+        for other in overtaken:
+            other.overtaken_by.add(lease)
         sequence.computed = sequence.planned = lease.shared * block_size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, len(sequence.request.prompt))
         self._running_by_tenant[sequence.request.tenant] += 1
         return lease
 
-    def _stop_running(self, sequence: Sequence, *, distrust: bool = False) -> None:
+    def _stop_running(self, sequence: Sequence, *, discard: bool = False) -> None:
         """The one way in which blocks go back: on finish, abort, preemption and failure."""
-        self.pool.release(self.running.pop(sequence), distrust=distrust)
+        self.pool.release(self.running.pop(sequence), discard=discard)
         sequence.lease = None
         sequence.computed = sequence.planned = 0
         counts, tenant = self._running_by_tenant, sequence.request.tenant
@@ -182,13 +228,15 @@ class Scheduler:
     def _advance(self, chunk: Chunk, result: ChunkResult) -> Update | None:
         sequence, token = chunk.sequence, result.token
         update = Update(sequence.request.id, sequence.cached_tokens or 0)
-        if result.error is not None:
-            update.error = result.error
-            return self._finish(sequence, update, "error")
+        update.error = result.error
+        if result.error is not None and not result.kv_is_sound:
+            return self._finish(sequence, update, "error", discard=True)
 
         sequence.computed = computed = chunk.stop
         if computed // self.pool.block_size > chunk.lease.shared:
             self.pool.publish(chunk.lease, computed)
+        if result.error is not None:
+            return self._finish(sequence, update, "error")
         if result.prompt_logprobs and sequence.prompt_logprobs is not None:
             # After a preemption, a chunk may repeat positions that were already gathered.
             end = chunk.start + len(result.prompt_logprobs)
@@ -207,11 +255,13 @@ class Scheduler:
             return self._finish(sequence, update, "length")
         return update
 
-    def _finish(self, sequence: Sequence, update: Update, reason: FinishReason) -> Update:
+    def _finish(
+        self, sequence: Sequence, update: Update, reason: FinishReason, *, discard: bool = False
+    ) -> Update:
         if sequence.lease is None:
             self.waiting.remove(sequence)
         else:
-            self._stop_running(sequence, distrust=reason == "error")
+            self._stop_running(sequence, discard=discard)
         del self.sequences[sequence.request.id]
         update.finish_reason = reason
         return update
@@ -224,25 +274,27 @@ def _needed_block(sequence: Sequence, blocks: set[NextBlock]) -> NextBlock | Non
     )
 
 
-def _share_budget(wishes: list[Chunk], budget: int, length: Callable[[Chunk], int]) -> list[Chunk]:
-    """Cut wishes, oldest first in the list, down to `budget` tokens.
+def _share_budget(
+    prefills: list[Chunk], budget: int, length: Callable[[Chunk], int]
+) -> list[Chunk]:
+    """Cut pending prefills, oldest first in the list, down to `budget` tokens.
 
     Half is kept for the oldest, so that it finishes. The rest goes to the shortest first, so that
     a short prompt does not wait for a long one.
     """
-    if not wishes:
+    if not prefills:
         return []
-    oldest = wishes[0]
+    oldest = prefills[0]
     reserved = min(oldest.stop - oldest.start, -(-budget // 2))
     budget -= reserved
     chunks = []
-    for wish in sorted(wishes, key=length):
-        head_start = reserved if wish is oldest else 0
-        extra = min(wish.stop - wish.start - head_start, budget)
+    for prefill in sorted(prefills, key=length):
+        head_start = reserved if prefill is oldest else 0
+        extra = min(prefill.stop - prefill.start - head_start, budget)
         budget -= extra
         if head_start + extra:
-            sequence = wish.sequence
-            sequence.planned = stop = wish.start + head_start + extra
-            samples = stop == wish.stop and stop < sequence.max_length
-            chunks.append(Chunk(sequence, wish.lease, wish.start, stop, samples))
+            sequence = prefill.sequence
+            sequence.planned = stop = prefill.start + head_start + extra
+            samples = stop == prefill.stop and stop < sequence.max_length
+            chunks.append(Chunk(sequence, prefill.lease, prefill.start, stop, samples))
     return chunks

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from warmkv.engine.core.block_pool import Lease
-from warmkv.engine.core.request import Request, TokenLimits, TokenLogprobs
+from warmkv.engine.core.request import Request, TokenLimits, TokenLogprobs, reusable_blocks
 from warmkv.engine.core.token_chain import TokenChain
 
 
@@ -31,6 +31,7 @@ class Sequence:
         "constraint",
         "lease",
         "max_length",
+        "overtaken_by",
         "planned",
         "prompt_logprobs",
         "reads_history",
@@ -57,20 +58,20 @@ class Sequence:
         self.reads_history = params.counts_output or constraint is not None
 
         self.lease: Lease | None = None  # set exactly while the sequence runs
+        # While it waits for room: who was admitted out of turn, and must give way to it.
+        self.overtaken_by: set[Lease] = set()
         self.computed = 0  # tokens whose KV is written
         self.planned = 0  # the same, counting steps that are still running
         self.cached_tokens: int | None = None  # fixed at the first admission
         # Those gathered so far; None when they are not wanted, or already delivered.
         self.prompt_logprobs: list[TokenLogprobs] | None = None
-        if params.prompt_logprobs is not None and not request.output:
+        if request.scores_prompt:
             self.prompt_logprobs = []
 
     @property
     def reusable_blocks(self) -> int:
-        """How many leading blocks may come from the cache, which has KV but no logits."""
-        if self.prompt_logprobs is not None:
-            return len(self.prompt_logprobs) // self.chain.block_size
-        return (len(self.tokens) - 1) // self.chain.block_size
+        scored = None if self.prompt_logprobs is None else len(self.prompt_logprobs)
+        return reusable_blocks(len(self.tokens), scored, self.chain.block_size)
 
 
 @dataclass(slots=True)
@@ -95,3 +96,4 @@ class ChunkResult:
     # For a sequence that gathers them: of each prompt token that follows a position of the chunk.
     prompt_logprobs: list[TokenLogprobs] | None = None
     error: str | None = None
+    kv_is_sound: bool = False  # with an error: it was not the model's, so the blocks stay cached

@@ -1,7 +1,8 @@
 """Sequences that hold no blocks yet, in the order in which they should get some."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
+from itertools import islice
 
 from warmkv.engine.core.sequence import Sequence
 
@@ -34,12 +35,15 @@ class WaitingQueue:
         elif had_turn:
             self._lines[tenant] = self._lines.pop(tenant)
 
-    def in_turn(self, running: Counter[str]) -> Iterator[Sequence]:
-        """Offer each sequence once. `running` counts by tenant, and may rise between offers."""
-        lines = {tenant: iter(line) for tenant, line in self._lines.items()}
+    def in_turn(self, running: Counter[str], closed: Set[str], depth: int) -> Iterator[Sequence]:
+        """Offer each tenant's first `depth` sequences once, or until the tenant is in `closed`.
+
+        `running` counts by tenant. It and `closed` may grow between offers.
+        """
+        lines = {tenant: islice(line, depth) for tenant, line in self._lines.items()}
         while lines:
             tenant = min(lines, key=running.__getitem__)
-            if sequence := next(lines[tenant], None):
+            if tenant not in closed and (sequence := next(lines[tenant], None)):
                 yield sequence
             else:
                 del lines[tenant]

@@ -127,7 +127,7 @@ class Runner:
             for index, pieces in scored.items():
                 results[index].prompt_logprobs = scores = [s for piece in pieces for s in piece()]
                 if not all(math.isfinite(entry.logprob) for entry in scores):
-                    results[index].error = NOT_FINITE
+                    results[index].error, results[index].kv_is_sound = NOT_FINITE, False
             return results
 
         return read

@@ -72,6 +72,7 @@ class Sampler:
                 if not math.isfinite(entry.logprob):
                     results[row].error = NOT_FINITE
             for row, error in errors.items():
+                results[row].kv_is_sound = results[row].error is None
                 results[row].error = error
             return results
 

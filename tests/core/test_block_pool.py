@@ -69,11 +69,11 @@ class PoolMachine(RuleBasedStateMachine):
         self.pool.publish(lease, len(lease.chain.tokens) - unwritten)
 
     @precondition(lambda self: self.leases)
-    @rule(data=st.data(), distrust=st.booleans())
-    def release(self, data, distrust):
+    @rule(data=st.data(), discard=st.booleans())
+    def release(self, data, discard):
         lease = self.pick(data)
         self.leases.remove(lease)
-        self.pool.release(lease, distrust=distrust)
+        self.pool.release(lease, discard=discard)
 
     @invariant()
     def every_holder_sees_its_own_prefix(self):

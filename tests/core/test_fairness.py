@@ -87,3 +87,54 @@ def test_two_floods_settle_at_even_shares_and_stop_preempting(start):
     assert seats(driver) == {"a": 4, "b": 3}
     assert driver.scheduler.preemptions == 3
     driver.finish(*requests)
+
+
+def test_a_burst_that_waits_for_its_prefix_hides_no_other_tenant(start):
+    driver, prefix = start(700, 16, max_sequences=4, max_step_tokens=64), distinct_tokens(2000)
+    stream = driver.add(distinct_tokens(5), max_tokens=100, tenant="b")
+    driver.step()
+    burst = [driver.add([*prefix, n], max_tokens=2, tenant="a") for n in range(9)]
+    driver.step()
+    stream_too = driver.add(distinct_tokens(5), max_tokens=100, tenant="b")
+    driver.step()
+    short = driver.add(distinct_tokens(20), max_tokens=2, tenant="b")
+    assert driver.is_running(stream_too)
+    assert short in [chunk.sequence.request for chunk in driver.step().plan]
+    driver.finish(stream, stream_too, short, *burst)
+
+
+def test_a_prompt_that_cannot_fit_yet_preempts_nobody_idles_nothing_and_then_runs(start):
+    driver = start(128, 16, max_sequences=16, max_step_tokens=256)
+    flood = [driver.add(distinct_tokens(500), max_tokens=60, tenant="a")]
+    flood += [driver.add(distinct_tokens(9), max_tokens=7 + n % 5, tenant="a") for n in range(200)]
+    for _ in range(4):
+        driver.step()
+    large = driver.add(distinct_tokens(1625), max_tokens=2, tenant="b")
+    while not driver.finish_reason(flood[0]):
+        assert driver.scheduler.preemptions == 0
+        assert len(driver.scheduler.running) > 8
+        driver.step()
+    assert large in [chunk.sequence.request for chunk in driver.step().plan]
+    driver.finish(large, *flood)
+
+
+def test_requests_that_overtake_a_large_one_give_its_room_back_however_few_they_are(start):
+    driver = start(64, 16, max_step_tokens=256)
+    first = driver.add(distinct_tokens(300), max_tokens=10, tenant="a")
+    driver.step()
+    large = driver.add(distinct_tokens(900), max_tokens=2, tenant="b")
+    later = driver.add(distinct_tokens(300), max_tokens=200, tenant="a")
+    driver.step_until(lambda: driver.finish_reason(first))
+    assert driver.tokens(later)
+    assert large in [chunk.sequence.request for chunk in driver.step().plan]
+    assert driver.scheduler.preemptions == 1
+    driver.finish(first, large, later)
+
+
+def test_requests_that_share_their_blocks_with_one_that_stays_are_not_preempted_for_them(start):
+    driver, prefix = start(64, 16, max_step_tokens=256), distinct_tokens(640)
+    sharers = [driver.add([*prefix, n], max_tokens=12, tenant="a") for n in range(6)]
+    driver.step_until(lambda: all(map(driver.tokens, sharers)))
+    large = driver.add(distinct_tokens(500), max_tokens=2, tenant="b")
+    driver.finish(large, *sharers)
+    assert driver.scheduler.preemptions == 0

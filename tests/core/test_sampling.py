@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from tests.support.engines import Driver, assert_clean, build_engine
+from tests.support.engines import Driver, assert_clean, build_engine, make_request
 from tests.support.models import TINY, edit_tensors, save_tiny_model
 
 POISON = 9  # a token whose embedding is NaN
@@ -213,3 +213,18 @@ def test_draws_are_independent_between_neighbouring(flat, neighbours):
     pairs = [pair for run in runs for pair in zip(run[::2], run[1::2], strict=True)]
     single = distribution(list(LOGITS)[:3], 1)
     assert_frequencies(pairs, {(a, b): single[a] * single[b] for a in single for b in single})
+
+
+def test_a_request_that_fails_in_its_grammar_leaves_its_blocks_cached_unless_they_are_nan(load):
+    class Broken:
+        def allowed_tokens(self, output):
+            raise ValueError("The grammar is too complex.")
+
+    driver = load()
+    for prompt, cached_blocks in ([POISON, *PROMPT], 0), (PROMPT, len(PROMPT) // 4):
+        request = make_request(prompt)
+        driver.scheduler.add(request, Broken())
+        driver.drain()
+        assert driver.updates[request.id][-1].error == "The grammar is too complex."
+        assert len(driver.pool.cached) == cached_blocks
+    assert driver.cached_tokens(driver.run(PROMPT, max_tokens=1)) == 16

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import engine_simulation
 from tests.support.engine_simulation import SimulationError, simulate
+from warmkv.engine.core import scheduler as scheduler_module
 from warmkv.engine.core.block_pool import BlockPool
 from warmkv.engine.core.engine import Engine
 from warmkv.engine.core.scheduler import Scheduler
@@ -20,6 +21,7 @@ def test_random_traffic_never_leaks_stalls_or_changes_an_answer():
         "evictions",
         "preemptions",
         "steps planned ahead",
+        "steps with a request that overtook",
         "exports",
         "imports",
         "resumed requests",
@@ -61,8 +63,8 @@ def a_refused_admission_keeps_its_pins(patch):
 def blocks_are_published_before_they_are_written(patch):
     start_running = Scheduler._start_running
 
-    def start_and_publish(scheduler, sequence):
-        if lease := start_running(scheduler, sequence):
+    def start_and_publish(scheduler, sequence, overtaken):
+        if lease := start_running(scheduler, sequence, overtaken):
             scheduler.pool.publish(lease, len(sequence.tokens))
         return lease
 
@@ -89,7 +91,27 @@ def an_import_does_not_wait_for_the_running_step(patch):
     patch.setattr(Engine, "begin_import", begin_at_once)
 
 
+def a_refusal_stops_every_tenant(patch):
+    patch.setattr(scheduler_module, "MAX_REFUSALS", 0)
+
+
+def a_preemption_may_admit_nobody(patch):
+    victims_for = Scheduler._victims_for
+    admit = Scheduler._admit
+
+    def admit_and_preempt(scheduler):
+        awaited = admit(scheduler)
+        if (first := next(iter(scheduler.waiting), None)) and not victims_for(scheduler, first):
+            for victim in scheduler._giving_way_to(first)[:1]:
+                scheduler._preempt(victim)
+        return awaited
+
+    patch.setattr(Scheduler, "_admit", admit_and_preempt)
+
+
 FAULTS = [
+    a_refusal_stops_every_tenant,
+    a_preemption_may_admit_nobody,
     a_miss_takes_no_reference,
     a_full_pool_does_not_evict,
     a_refused_admission_keeps_its_pins,

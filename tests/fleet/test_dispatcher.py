@@ -71,6 +71,18 @@ async def test_a_resumed_stream_goes_on_elsewhere_and_ignores_the_lost_replica_s
     assert [(it.token, it.cached_tokens) for it in await answer] == [(1, 16), (2, 16)]
 
 
+@pytest.mark.parametrize(("options", "replicas"), [({}, 1), ({"prompt_logprobs": 0}, 2)])
+async def test_requests_that_score_their_prompt_neither_follow_nor_pull_a_prefix(options, replicas):
+    fleet = Fleet("ab", transfer_gb_per_s=1e6)
+    answers = [fleet.start(range(4000), **options) for _ in range(4)]
+    calls = [(await fleet.attempt())[0] for _ in answers]
+    assert len({call.acceptance.replica for call in calls}) == replicas
+    assert not any(call.pull for call in calls)
+    for call in calls:
+        fleet.send(call, 1, finish="stop")
+    await asyncio.gather(*answers)
+
+
 async def test_a_poisonous_request_reaches_only_a_few_replicas():
     fleet = Fleet()
     answer, struck = fleet.start(), set()

@@ -156,6 +156,21 @@ async def test_a_parcel_whose_earlier_blocks_have_gone_is_not_cached(join):
     assert await other.copier.held_blocks(chain) == 0
 
 
+@pytest.mark.parametrize("flaw", ["its earlier blocks have gone", "it is cut short"])
+async def test_an_import_that_fails_evicts_nothing(join, flaw):
+    holder, full = join("holder"), join("full", kv_cache_tokens=208)
+    await holder.answer()
+    await full.answer(salt="own")
+    chain = TokenChain(PROMPT, 16)
+    if "gone" in flaw:
+        assert not await full.copier.write(chain, await holder.copier.read(chain, start=2))
+    else:
+        parcel = await holder.copier.read(chain, start=0)
+        with pytest.raises(RuntimeError, match="shape"):
+            await full.copier.write(chain, parcel._replace(values=parcel.values[:, :2]))
+    assert (await full.answer(salt="own"))[0] == WHOLE_BLOCKS
+
+
 async def test_a_leaver_hands_its_prefixes_to_those_that_stay_and_answer(join):
     leaver, stayer = join("leaver"), join("stayer")
     _, cold = await leaver.answer(salt="tenant")

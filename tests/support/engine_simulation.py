@@ -14,6 +14,7 @@ from collections import Counter, deque
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from itertools import count
+from typing import NamedTuple
 from unittest import mock
 
 from xxhash import xxh3_64_intdigest
@@ -63,6 +64,31 @@ def _params(max_tokens, ignore_eos, scores_prompt, penalized):
     )
 
 
+class Standing(NamedTuple):
+    """What the checks of fairness need to know of the moment before a step."""
+
+    leases: list  # of the running requests, oldest first
+    overtaking: set  # those that are lent room which a waiting request has a claim to
+    available: int
+    preemptions: int
+    somebody_fits: bool  # some tenant's first request, which waits for no prefix
+
+    @classmethod
+    def of(cls, scheduler):
+        pool, leases = scheduler.pool, list(scheduler.running.values())
+        underway = set(map(pool.next_to_publish, leases))
+        firsts = {it.request.tenant: it for it in reversed(list(scheduler.waiting))}.values()
+
+        def fits(sequence):
+            blocks = -(-len(sequence.tokens) // pool.block_size)
+            is_ready = underway.isdisjoint(enumerate(sequence.chain.hashes))
+            return is_ready and blocks + len(leases) <= pool.available
+
+        somebody_fits = len(leases) < scheduler.max_sequences and any(map(fits, firsts))
+        overtaking = {lease for it in scheduler.waiting for lease in it.overtaken_by}
+        return cls(leases, overtaking, pool.available, scheduler.preemptions, somebody_fits)
+
+
 class Episode:
     def __init__(self, rng, seen):
         self.rng = rng
@@ -93,6 +119,7 @@ class Episode:
         self.histories = deque([[1]], maxlen=4)  # recent prompts with their answers
         self.open = {}  # by id: (request, rest of its answer, finish reason, prompt's scores)
         self.transfers = []  # (the tick at which it ends, lease, whether its KV is whole)
+        self.idle_steps = {}  # by tenant: for how long it has had requests, and none that runs
         self.tick = 0
         self.ids = count()
 
@@ -120,11 +147,13 @@ class Episode:
         if not engine.has_work:
             return
         oldest, earlier = next(iter(scheduler.running), None), engine.in_flight
+        before = Standing.of(scheduler)
         step = engine.step()
+        self.check_fairness(before, step)
         audit(engine)
         audit_progress(engine, step)
         assert sum([chunk.stop - chunk.start for chunk in step.plan]) <= scheduler.max_step_tokens
-        if oldest and not engine.transfers:
+        if oldest and not engine.transfers and before.leases[0] not in before.overtaking:
             chunks = step.plan + earlier.plan if earlier else step.plan
             assert oldest in [chunk.sequence for chunk in chunks], "the oldest stands still"
         for update in step.updates:
@@ -132,6 +161,26 @@ class Episode:
         self.seen["steps"] += 1
         if earlier and step.plan:
             self.seen["steps planned ahead"] += 1
+
+    def check_fairness(self, before, step):
+        scheduler = self.scheduler
+        leases = {*scheduler.running.values(), *(chunk.lease for chunk in step.plan)}
+        if leases.issubset(before.leases):
+            assert not before.somebody_fits, "a tenant waits although there is room for it"
+            is_for_a_block = before.available < len(before.leases)
+            has_preempted = scheduler.preemptions > before.preemptions
+            assert is_for_a_block or not has_preempted, "a preemption has admitted nobody"
+        # A tenant that runs nothing waits for those that do, and then for one turn of each other.
+        turn = 2 * scheduler.limits.max_model_len * scheduler.max_sequences + MOST_TRANSFER_TICKS
+        idle = {it.request.tenant for it in scheduler.waiting}
+        idle -= {it.request.tenant for it in (*scheduler.running, *(c.sequence for c in step.plan))}
+        self.idle_steps = {tenant: self.idle_steps.get(tenant, 0) + 1 for tenant in idle}
+        if self.engine.transfers:
+            self.idle_steps.clear()
+        assert max(self.idle_steps.values(), default=0) <= len(self.tenants) * turn, (
+            "a tenant starves"
+        )
+        self.seen["steps with a request that overtook"] += bool(before.overtaking & leases)
 
     def check(self, update):
         request, answer, reason, prompt_logprobs = self.open[update.request_id]

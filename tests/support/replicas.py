@@ -5,6 +5,7 @@ from tests.support.stand_in import stand_in_engine
 from warmkv.deployments.rules.rates import Rates, Work
 from warmkv.deployments.rules.report import Reporter
 from warmkv.deployments.rules.routing import Router
+from warmkv.engine.core.request import reusable_blocks
 from warmkv.engine.core.token_chain import TokenChain
 
 BLOCK = 16
@@ -48,7 +49,8 @@ class RoutedReplicas:
         self.reports = {name: it.reporter.report() for name, it in self.replicas.items()}
 
     def route(self, prompt, salt="", now=0, router=None):
-        return (router or self.router).route(TokenChain(prompt, BLOCK, salt), self.reports, now)
+        chain, reusable = TokenChain(prompt, BLOCK, salt), reusable_blocks(len(prompt), None, BLOCK)
+        return (router or self.router).route(chain, reusable, self.reports, now)
 
     def send(self, prompt, *, salt="", max_tokens=1, router=None):
         """Route and queue a request. Returns the replica's name and the request."""

@@ -1,6 +1,7 @@
 import importlib.util
 import sys
 
+import numpy as np
 import pytest
 
 from tests.support import flash_attn_stand_in
@@ -14,6 +15,7 @@ def gpu():
     with pytest.MonkeyPatch.context() as patch:
         if not ON_CARD:
             _speed_up_interpreter(patch)
+            _treat_rows_alike(patch)
             simulate_card(patch)
             # So that a step of a few tokens already takes the path of a large one.
             patch.setattr("warmkv.kernels.cuda.attention.MOST_SPLIT_HEADS", 8)
@@ -56,3 +58,14 @@ def _speed_up_interpreter(patch):
 
     patch.setattr(InterpretedFunction, "run", run)
     patch.setattr(InterpretedFunction, "__call__", call_within_kernel)
+
+
+def _treat_rows_alike(patch):
+    """The interpreter's `tl.dot` calls BLAS, which on some CPUs rounds a row by its place."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def create_dot(builder, a, b, sums, *precision):
+        left, right = (operand.data.astype(sums.data.dtype) for operand in (a, b))
+        return TensorHandle(np.einsum("ik,kj->ij", left, right) + sums.data, sums.dtype.scalar)
+
+    patch.setattr(InterpreterBuilder, "create_dot", create_dot)

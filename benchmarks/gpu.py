@@ -19,15 +19,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warmkv.engine.core.engine import Engine
-from warmkv.engine.core.request import Request, Update
-from warmkv.engine.core.sampling_params import SamplingParams
 from warmkv.engine.defaults import settle
-from warmkv.engine.execution import devices
-from warmkv.engine.model.checkpoint import Checkpoint
-from warmkv.engine.model.spec import ModelSpec
+from warmkv.engine.engine import Engine
+from warmkv.engine.models.checkpoint import Checkpoint
+from warmkv.engine.models.spec import ModelSpec
+from warmkv.engine.scheduler.request import Request, Update
+from warmkv.engine.scheduler.sampling_params import SamplingParams
 from warmkv.engine.settings import EngineSettings
 from warmkv.engine.startup import LoadedEngine, load_engine
+from warmkv.engine.worker import devices
 from warmkv.kernels.cuda.backend import CudaKernels
 from warmkv.kernels.weights import Quantized, Weight
 

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from statistics import median, quantiles
 
-from warmkv.deployments.rules.report import Reporter
-from warmkv.deployments.rules.routing import Router
-from warmkv.deployments.rules.summary import CacheSummary
-from warmkv.deployments.rules.transfers import CachedPrefixes
-from warmkv.engine.core.block_pool import BlockPool
-from warmkv.engine.core.request import TokenLimits
-from warmkv.engine.core.scheduler import Scheduler
-from warmkv.engine.core.token_chain import TokenChain
+from warmkv.deployments.routing.report import Reporter
+from warmkv.deployments.routing.routing import Router
+from warmkv.deployments.routing.summary import CacheSummary
+from warmkv.deployments.routing.transfers import CachedPrefixes
+from warmkv.engine.kv.block_pool import BlockPool
+from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.scheduler.request import TokenLimits
+from warmkv.engine.scheduler.scheduler import Scheduler
 
 BLOCK_SIZE = 16
 POOL_BLOCKS = 65_536

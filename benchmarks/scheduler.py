@@ -15,15 +15,15 @@ from statistics import median
 
 import psutil
 
-from warmkv.engine.core.audit import audit
-from warmkv.engine.core.block_pool import BlockPool
-from warmkv.engine.core.engine import Engine, PendingResults
-from warmkv.engine.core.request import Request, TokenLimits
-from warmkv.engine.core.sampling_params import SamplingParams
-from warmkv.engine.core.scheduler import Scheduler
-from warmkv.engine.core.sequence import Chunk, ChunkResult
-from warmkv.engine.core.token_chain import TokenChain
-from warmkv.engine.loop import AUDIT_WINDOW_BLOCKS
+from warmkv.engine.audit import audit
+from warmkv.engine.engine import Engine, PendingResults
+from warmkv.engine.frontend.step_loop import AUDIT_WINDOW_BLOCKS
+from warmkv.engine.kv.block_pool import BlockPool
+from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.scheduler.request import Request, TokenLimits
+from warmkv.engine.scheduler.sampling_params import SamplingParams
+from warmkv.engine.scheduler.scheduler import Scheduler
+from warmkv.engine.scheduler.sequence import Chunk, ChunkResult
 
 BLOCK_SIZE = 16
 SEQUENCES = 256

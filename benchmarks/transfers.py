@@ -10,16 +10,16 @@ import time
 import ray
 
 from warmkv.cli.flags import add_setting_flags, given_settings
-from warmkv.deployments.block_copier import BlockCopier
-from warmkv.deployments.rules.report import Reporter
+from warmkv.deployments.replica.block_copier import BlockCopier
+from warmkv.deployments.replica.transfers import Transfers
+from warmkv.deployments.routing.report import Reporter
 from warmkv.deployments.settings import ServerSettings
 from warmkv.deployments.side_channel import SERVE_NAMESPACE, SideChannel
-from warmkv.deployments.transfers import Transfers
-from warmkv.engine.core.engine import Engine
-from warmkv.engine.core.token_chain import TokenChain
-from warmkv.engine.loop import EngineLoop
-from warmkv.engine.model.config import read_spec
-from warmkv.engine.model.spec import ModelSpec
+from warmkv.engine.engine import Engine
+from warmkv.engine.frontend.step_loop import EngineLoop
+from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.models.config import read_spec
+from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.startup import load_engine
 
 PREFIXES = 8

@@ -11,13 +11,13 @@ from ray.serve.exceptions import RayServeException
 from warmkv.deployments.autoscaling import SaturationPolicy
 from warmkv.deployments.controller import ENGINE, INGRESS, reserved_cpus
 from warmkv.deployments.imports import read_spec_without_torch
-from warmkv.deployments.ingress import Ingress
-from warmkv.deployments.replica import Replica
+from warmkv.deployments.ingress.deployment import Ingress
+from warmkv.deployments.ingress.router import PrefixRouter
+from warmkv.deployments.replica.deployment import Replica
 from warmkv.deployments.resources import divide
-from warmkv.deployments.router import PrefixRouter
 from warmkv.deployments.settings import ServerSettings
 from warmkv.engine.errors import StartupError
-from warmkv.engine.model.spec import ModelSpec
+from warmkv.engine.models.spec import ModelSpec
 
 # Serve queues in order of arrival, blind to tenants. Its limits are set out of reach, so that
 # requests wait in the ingress's waiting room and the engine's queue, which are fair.

@@ -4,7 +4,7 @@ from typing import Any
 
 from ray.serve.config import AutoscalingContext
 
-from warmkv.deployments.rules.scaling import Signals, desired_replicas
+from warmkv.deployments.routing.scaling import Signals, desired_replicas
 
 
 class SaturationPolicy:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from warmkv.engine.model.spec import ModelSpec
+from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.settings import EngineSettings
 from warmkv.gc_pause import collector_paused
 
@@ -28,6 +28,6 @@ def without_torch() -> Iterator[None]:
 
 def read_spec_without_torch(settings: EngineSettings) -> ModelSpec:
     with without_torch():
-        from warmkv.engine.model.config import read_spec
+        from warmkv.engine.models.config import read_spec
 
     return read_spec(settings)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from warmkv.deployments.rules.transfers import Pull
-from warmkv.engine.core.request import Request
-from warmkv.engine.model.checkpoint import Checkpoint
+from warmkv.deployments.routing.transfers import Pull
+from warmkv.engine.models.checkpoint import Checkpoint
+from warmkv.engine.scheduler.request import Request
 
 
 class Profile(NamedTuple):

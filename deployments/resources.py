@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from warmkv.deployments.settings import ServerSettings
 from warmkv.engine.defaults import available_cores, settle
 from warmkv.engine.errors import StartupError
-from warmkv.engine.model.spec import ModelSpec
+from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.settings import MAX_THREADS
 
 Node = Mapping[str, float]  # Ray's resources, such as "CPU" and "GPU"

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 import psutil
 
 from warmkv.engine.errors import StartupError
-from warmkv.engine.model.spec import ModelSpec
+from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.settings import EngineSettings
 
 S = TypeVar("S", bound=EngineSettings)

@@ -5,20 +5,20 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from warmkv.engine.core.block_pool import BlockPool
-from warmkv.engine.core.engine import Engine
-from warmkv.engine.core.request import TokenLimits
-from warmkv.engine.core.scheduler import Scheduler
 from warmkv.engine.defaults import context_length, settle
+from warmkv.engine.engine import Engine
 from warmkv.engine.errors import StartupError
-from warmkv.engine.execution.devices import Cpu, CpuArithmeticError, Device, Gpu
-from warmkv.engine.execution.kv_cache import CacheFormat, KVCache
-from warmkv.engine.execution.rehearsal import rehearse
-from warmkv.engine.execution.runner import Runner
-from warmkv.engine.model.decoder import Decoder
-from warmkv.engine.model.loader import CheckpointWeights, WeightSource
-from warmkv.engine.model.spec import ModelSpec
+from warmkv.engine.kv.block_pool import BlockPool
+from warmkv.engine.models.decoder import Decoder
+from warmkv.engine.models.loader import CheckpointWeights, WeightSource
+from warmkv.engine.models.spec import ModelSpec
+from warmkv.engine.scheduler.request import TokenLimits
+from warmkv.engine.scheduler.scheduler import Scheduler
 from warmkv.engine.settings import EngineSettings
+from warmkv.engine.worker.devices import Cpu, CpuArithmeticError, Device, Gpu
+from warmkv.engine.worker.kv_cache import CacheFormat, KVCache
+from warmkv.engine.worker.runner import Runner
+from warmkv.engine.worker.warm_up import rehearse
 from warmkv.kernels.interface import Kernels
 
 logger = logging.getLogger(__name__)

@@ -4,19 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from warmkv.engine.core.sampling_params import SamplingParams
-    from warmkv.engine.llm import LLM
-    from warmkv.engine.text.outputs import CompletionOutput, Logprob, RequestOutput
+    from warmkv.engine.frontend.llm import LLM
+    from warmkv.engine.frontend.outputs import CompletionOutput, Logprob, RequestOutput
+    from warmkv.engine.scheduler.sampling_params import SamplingParams
 
 __all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]
 
 # Imported at first use: every command and Ray process imports this package, and few need torch.
 _MODULES = {
-    "LLM": "warmkv.engine.llm",
-    "CompletionOutput": "warmkv.engine.text.outputs",
-    "Logprob": "warmkv.engine.text.outputs",
-    "RequestOutput": "warmkv.engine.text.outputs",
-    "SamplingParams": "warmkv.engine.core.sampling_params",
+    "LLM": "warmkv.engine.frontend.llm",
+    "CompletionOutput": "warmkv.engine.frontend.outputs",
+    "Logprob": "warmkv.engine.frontend.outputs",
+    "RequestOutput": "warmkv.engine.frontend.outputs",
+    "SamplingParams": "warmkv.engine.scheduler.sampling_params",
 }
 
 

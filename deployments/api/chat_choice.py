@@ -3,10 +3,10 @@
 import secrets
 
 from warmkv.deployments.api.choice import LOWEST_LOGPROB, Choice, Json
-from warmkv.engine.core.request import Request
-from warmkv.engine.text.answer import Answer, Piece
-from warmkv.engine.text.reply_parser import CallDelta, ReplyDelta, ReplyParser
-from warmkv.engine.text.tokenizer import Tokenizer
+from warmkv.engine.frontend.answer import Answer, Piece
+from warmkv.engine.frontend.reply_parser import CallDelta, ReplyDelta, ReplyParser
+from warmkv.engine.frontend.tokenizer import Tokenizer
+from warmkv.engine.scheduler.request import Request
 
 
 class ChatChoice(Choice):

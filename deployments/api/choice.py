@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from warmkv.engine.core.request import Request
-from warmkv.engine.text.answer import Answer, Piece
-from warmkv.engine.text.tokenizer import Tokenizer
+from warmkv.engine.frontend.answer import Answer, Piece
+from warmkv.engine.frontend.tokenizer import Tokenizer
+from warmkv.engine.scheduler.request import Request
 
 Json = dict[str, Any]
 

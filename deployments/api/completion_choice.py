@@ -1,9 +1,9 @@
 """A choice in the shape of /v1/completions."""
 
 from warmkv.deployments.api.choice import LOWEST_LOGPROB, Choice, Json
-from warmkv.engine.core.request import Request, TokenLogprobs
-from warmkv.engine.text.answer import Answer, Piece, Utf8Decoder
-from warmkv.engine.text.tokenizer import Tokenizer
+from warmkv.engine.frontend.answer import Answer, Piece, Utf8Decoder
+from warmkv.engine.frontend.tokenizer import Tokenizer
+from warmkv.engine.scheduler.request import Request, TokenLogprobs
 
 Position = tuple[int, TokenLogprobs | None, int]  # token, its logprobs, its offset in the text
 

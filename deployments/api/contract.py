@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from typing import Protocol
 
-from warmkv.engine.core.request import Request, Update
+from warmkv.engine.scheduler.request import Request, Update
 
 
 class OverloadedError(RuntimeError):

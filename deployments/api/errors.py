@@ -5,7 +5,7 @@ from typing import Any
 
 from warmkv.deployments.api.contract import OverloadedError, UnavailableError
 from warmkv.engine.errors import ContextLengthError, RequestError
-from warmkv.engine.loop import EngineFailedError
+from warmkv.engine.frontend.step_loop import EngineFailedError
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from warmkv.deployments.api.contract import Fleet
 from warmkv.deployments.api.errors import ApiError
 from warmkv.deployments.api.jobs import Job
 from warmkv.deployments.api.outcome import Outcome
-from warmkv.engine.text.answer import Piece
+from warmkv.engine.frontend.answer import Piece
 
 DONE = b"data: [DONE]\n\n"
 

@@ -23,17 +23,22 @@ from warmkv.deployments.api.schemas import (
     Tool,
 )
 from warmkv.deployments.api.settings import ApiSettings
-from warmkv.engine.core.request import Request, TokenLimits
-from warmkv.engine.core.sampling_params import SamplingParams
 from warmkv.engine.errors import ContextLengthError, RequestError
-from warmkv.engine.model.spec import ModelSpec
-from warmkv.engine.text.answer import Answer
-from warmkv.engine.text.chat_template import ChatTemplate
-from warmkv.engine.text.markers import THINK_CLOSE, THINK_OPEN
-from warmkv.engine.text.reply_grammar import Calls, Schema, Thinking, reply_grammar
-from warmkv.engine.text.reply_parser import ReplyParser
-from warmkv.engine.text.requests import cache_salt, choice_requests, sampling_defaults, token_array
-from warmkv.engine.text.tokenizer import Tokenizer
+from warmkv.engine.frontend.answer import Answer
+from warmkv.engine.frontend.chat_template import ChatTemplate
+from warmkv.engine.frontend.markers import THINK_CLOSE, THINK_OPEN
+from warmkv.engine.frontend.reply_grammar import Calls, Schema, Thinking, reply_grammar
+from warmkv.engine.frontend.reply_parser import ReplyParser
+from warmkv.engine.frontend.requests import (
+    cache_salt,
+    choice_requests,
+    sampling_defaults,
+    token_array,
+)
+from warmkv.engine.frontend.tokenizer import Tokenizer
+from warmkv.engine.models.spec import ModelSpec
+from warmkv.engine.scheduler.request import Request, TokenLimits
+from warmkv.engine.scheduler.sampling_params import SamplingParams
 
 MAX_GRAMMAR_CHARS = 256 * 2**10
 MAX_LOGPROB_ENTRIES = 2**22  # in one response

@@ -1,6 +1,6 @@
 """One engine in this process, in the place of a fleet."""
 
-from warmkv.engine.async_engine import AsyncEngine
+from warmkv.engine.frontend.async_engine import AsyncEngine
 
 
 class LocalFleet(AsyncEngine):

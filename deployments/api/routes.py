@@ -22,9 +22,9 @@ from warmkv.deployments.api.keys import ApiKeys
 from warmkv.deployments.api.outcome import Outcome
 from warmkv.deployments.api.response import GenerationResponse
 from warmkv.deployments.api.settings import ApiSettings
-from warmkv.engine.core.request import TokenLimits
-from warmkv.engine.model.spec import ModelSpec
-from warmkv.engine.tenant_threads import TenantThreads
+from warmkv.engine.frontend.tenant_threads import TenantThreads
+from warmkv.engine.models.spec import ModelSpec
+from warmkv.engine.scheduler.request import TokenLimits
 
 T = TypeVar("T")
 B = TypeVar("B", bound=schemas.Body)

@@ -7,8 +7,12 @@ from pydantic_core import from_json
 
 from warmkv.deployments.api.errors import ApiError
 from warmkv.deployments.api.settings import MAX_STREAMS_PER_REQUEST
-from warmkv.engine.core.sampling_params import MAX_LISTED_TOKENS, MAX_LOGPROBS, MAX_STOP_STRINGS
 from warmkv.engine.errors import RequestError
+from warmkv.engine.scheduler.sampling_params import (
+    MAX_LISTED_TOKENS,
+    MAX_LOGPROBS,
+    MAX_STOP_STRINGS,
+)
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_MESSAGES = 4096

@@ -5,8 +5,8 @@ import time
 from prometheus_client import Metric
 
 from warmkv.deployments.metrics.instruments import SECONDS, TOKEN_SECONDS, Instruments, reading
-from warmkv.engine.core.scheduler import Scheduler
-from warmkv.engine.core.sequence import Chunk
+from warmkv.engine.scheduler.scheduler import Scheduler
+from warmkv.engine.scheduler.sequence import Chunk
 
 BATCH_SIZES = [2**power for power in range(11)]
 

@@ -10,9 +10,9 @@ from prometheus_client import Metric
 from warmkv.deployments.messages import Call
 from warmkv.deployments.metrics.history import PrefixHistory
 from warmkv.deployments.metrics.instruments import TOKEN_SECONDS, Instruments
-from warmkv.deployments.rules.routing import Route
-from warmkv.engine.core.request import Request, Update
-from warmkv.engine.core.token_chain import TokenChain
+from warmkv.deployments.routing.routing import Route
+from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.scheduler.request import Request, Update
 from warmkv.engine.settings import EngineSettings
 
 DECISIONS = ("no_prefix", "to_prefix", "pull_prefix", "away_from_prefix")

@@ -9,11 +9,11 @@ from tests.support.engines import assert_clean
 from tests.support.models import SMOL
 from warmkv.deployments.api.local_fleet import LocalFleet
 from warmkv.deployments.api.settings import ApiSettings
-from warmkv.engine.core.request import TokenLimits
-from warmkv.engine.grammar import GrammarCompiler
-from warmkv.engine.model.config import read_spec
+from warmkv.engine.frontend.grammar import GrammarCompiler
+from warmkv.engine.frontend.tokenizer import Tokenizer
+from warmkv.engine.models.config import read_spec
+from warmkv.engine.scheduler.request import TokenLimits
 from warmkv.engine.startup import load_engine
-from warmkv.engine.text.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="session")

@@ -13,8 +13,8 @@ from tests.support.api import WEATHER, serve_api, user
 from warmkv.deployments.api.jobs import MAX_LOGPROB_ENTRIES, MAX_TOKENIZED
 from warmkv.deployments.api.schemas import MAX_BODY_BYTES
 from warmkv.deployments.settings import ServerSettings
-from warmkv.engine.core.request import TokenLimits
-from warmkv.engine.model.config import read_spec
+from warmkv.engine.models.config import read_spec
+from warmkv.engine.scheduler.request import TokenLimits
 
 CHAT, COMPLETION = "/v1/chat/completions", "/v1/completions"
 GOOD = {CHAT: {"messages": user("Hi")}, COMPLETION: {"prompt": "Hi"}}

@@ -9,7 +9,7 @@ from tests.support.engines import assert_clean, make_request
 from tests.support.stand_in import stand_in_engine
 from warmkv.deployments.api import response
 from warmkv.deployments.api.local_fleet import LocalFleet
-from warmkv.engine.core.request import Update
+from warmkv.engine.scheduler.request import Update
 
 VOCAB_SIZE = 300
 

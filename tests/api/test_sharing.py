@@ -11,10 +11,10 @@ from warmkv.deployments.api import routes
 from warmkv.deployments.api.keys import ApiKeys
 from warmkv.deployments.api.routes import build_api
 from warmkv.deployments.api.settings import API_KEYS_VARIABLE, ApiSettings
-from warmkv.engine.core.request import TokenLimits
 from warmkv.engine.errors import StartupError
-from warmkv.engine.model.config import read_spec
-from warmkv.engine.text.tokenizer import Tokenizer
+from warmkv.engine.frontend.tokenizer import Tokenizer
+from warmkv.engine.models.config import read_spec
+from warmkv.engine.scheduler.request import TokenLimits
 
 
 def load_keys(folder, contents):

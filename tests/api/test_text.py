@@ -8,8 +8,8 @@ from tests.support.api import LLAMA3_TEMPLATE, WEATHER, chat_both_ways, serve_ap
 from tests.support.chat_model import CONTEXT, END, SECOND_END, START
 from tests.support.models import SMOL
 from warmkv.deployments.api.settings import ApiSettings
-from warmkv.engine.core.request import TokenLimits
 from warmkv.engine.errors import StartupError
+from warmkv.engine.scheduler.request import TokenLimits
 
 CALL = {
     "id": "call_1",

@@ -74,7 +74,7 @@ class Deployer(Endpoint):
         from tests.support import fleet
         from warmkv.deployments.app import assemble
         from warmkv.deployments.settings import ServerSettings
-        from warmkv.engine.model.config import read_spec
+        from warmkv.engine.models.config import read_spec
 
         if settings != self._settings:
             parsed = ServerSettings(model=str(self._model), served_model_name="tiny", **settings)

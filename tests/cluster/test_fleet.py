@@ -13,8 +13,8 @@ from tests.support import fleet
 from tests.support.cluster import wait_until
 from tests.support.streams import Stream, complete, new_prompt
 from warmkv.deployments.side_channel import replica_name
-from warmkv.engine.core.token_chain import TokenChain
-from warmkv.engine.text.requests import cache_salt
+from warmkv.engine.frontend.requests import cache_salt
+from warmkv.engine.kv.token_chain import TokenChain
 
 pytestmark = pytest.mark.cluster
 

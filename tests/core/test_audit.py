@@ -3,10 +3,10 @@
 import pytest
 
 from tests.support.stand_in import StandInDriver, distinct_tokens
-from warmkv.engine.core.audit import AuditError, audit, audit_progress
-from warmkv.engine.core.block_pool import Lease
-from warmkv.engine.core.engine import Step
-from warmkv.engine.core.token_chain import TokenChain
+from warmkv.engine.audit import AuditError, audit, audit_progress
+from warmkv.engine.engine import Step
+from warmkv.engine.kv.block_pool import Lease
+from warmkv.engine.kv.token_chain import TokenChain
 
 BLOCKS = 16
 

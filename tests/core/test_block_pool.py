@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from tests.support.stand_in import stand_in_engine
-from warmkv.engine.core.audit import audit
-from warmkv.engine.core.token_chain import TokenChain
+from warmkv.engine.audit import audit
+from warmkv.engine.kv.token_chain import TokenChain
 
 BLOCKS, BLOCK = 7, 2
 

@@ -15,9 +15,9 @@ from tests.support.emulation import int8_dot_products
 from tests.support.engines import Driver, assert_clean, build_engine, make_request
 from tests.support.models import SMOL, save_tiny_model
 from tests.support.pool_turnover import SCALED_DOWN, turn_pool_over
-from warmkv.engine.core.block_pool import BlockPool
-from warmkv.engine.core.engine import Engine
-from warmkv.engine.core.scheduler import Scheduler
+from warmkv.engine.engine import Engine
+from warmkv.engine.kv.block_pool import BlockPool
+from warmkv.engine.scheduler.scheduler import Scheduler
 
 ANSWER_TOKENS = 12
 QUESTIONS = [

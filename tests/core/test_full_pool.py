@@ -5,9 +5,9 @@ import pytest
 from tests.support.engines import make_request
 from tests.support.pool_turnover import FULL_SIZE, turn_pool_over
 from tests.support.stand_in import distinct_tokens, expected_answer, stand_in_engine
-from warmkv.engine.core.engine import Step
-from warmkv.engine.core.token_chain import TokenChain
+from warmkv.engine.engine import Step
 from warmkv.engine.errors import RequestError
+from warmkv.engine.kv.token_chain import TokenChain
 
 
 def state_of_cache(pool):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.engine_simulation import weak_hashes
 from tests.support.stand_in import distinct_tokens, expected_prompt_logprobs, true_kv
-from warmkv.engine.core.token_chain import TokenChain
+from warmkv.engine.kv.token_chain import TokenChain
 
 BLOCK = 4
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.engines import make_request
 from tests.support.stand_in import StandInDriver, distinct_tokens
-from warmkv.engine.core.engine import DeviceLostError
+from warmkv.engine.engine import DeviceLostError
 from warmkv.engine.errors import RequestError
 
 

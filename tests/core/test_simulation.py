@@ -6,10 +6,10 @@ import pytest
 
 from tests.support import engine_simulation
 from tests.support.engine_simulation import SimulationError, simulate
-from warmkv.engine.core import scheduler as scheduler_module
-from warmkv.engine.core.block_pool import BlockPool
-from warmkv.engine.core.engine import Engine
-from warmkv.engine.core.scheduler import Scheduler
+from warmkv.engine.engine import Engine
+from warmkv.engine.kv.block_pool import BlockPool
+from warmkv.engine.scheduler import scheduler as scheduler_module
+from warmkv.engine.scheduler.scheduler import Scheduler
 
 STEPS = 60_000
 

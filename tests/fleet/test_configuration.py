@@ -8,7 +8,7 @@ import yaml
 from tests.support.cluster import ROOT
 from warmkv.deployments import resources
 from warmkv.deployments.api.settings import API_KEYS_VARIABLE
-from warmkv.deployments.ingress import warn_if_open
+from warmkv.deployments.ingress.deployment import warn_if_open
 from warmkv.deployments.settings import RAY_ENVIRONMENT, ServerSettings
 from warmkv.engine.errors import StartupError
 

@@ -8,14 +8,14 @@ import pytest
 
 from tests.support.engines import make_request
 from warmkv.deployments.api.contract import OverloadedError, UnavailableError
-from warmkv.deployments.dispatcher import MAX_LOST_REPLICAS, Dispatcher
+from warmkv.deployments.ingress.dispatcher import MAX_LOST_REPLICAS, Dispatcher
+from warmkv.deployments.ingress.placer import Placer
 from warmkv.deployments.messages import Acceptance, GivenBackError, Profile
-from warmkv.deployments.placer import Placer
 from warmkv.deployments.settings import ServerSettings
-from warmkv.engine.core.request import Update
 from warmkv.engine.errors import RequestError
-from warmkv.engine.loop import EngineFailedError
-from warmkv.engine.model.checkpoint import Checkpoint
+from warmkv.engine.frontend.step_loop import EngineFailedError
+from warmkv.engine.models.checkpoint import Checkpoint
+from warmkv.engine.scheduler.request import Update
 
 SPEC = SimpleNamespace(
     checkpoint=Checkpoint("model", "a"), vocab_size=100, context_limit=4096, end_tokens=frozenset()
@@ -97,7 +97,7 @@ async def test_a_poisonous_request_reaches_only_a_few_replicas():
 
 
 async def test_a_failed_engine_gets_no_request_however_long_serve_takes_to_remove_it(monkeypatch):
-    monkeypatch.setattr("warmkv.deployments.placer.SUSPECT_FOR_S", 0)
+    monkeypatch.setattr("warmkv.deployments.ingress.placer.SUSPECT_FOR_S", 0)
     fleet = Fleet("ab")
     fleet.start()
     failed, outcome = await fleet.attempt()
@@ -148,7 +148,7 @@ async def test_a_wait_for_a_replica_has_a_deadline():
 
 
 async def test_an_answer_that_has_begun_waits_longer_for_a_replica(monkeypatch):
-    monkeypatch.setattr("warmkv.deployments.dispatcher.RESUME_TIMEOUT_S", 0.05)
+    monkeypatch.setattr("warmkv.deployments.ingress.dispatcher.RESUME_TIMEOUT_S", 0.05)
     with pytest.raises(UnavailableError, match=r"ready in 0\.05 s"):
         await Fleet("", queue_timeout_s=0.01).start(output=[1])
 

@@ -10,9 +10,9 @@ import pytest
 from tests.support.cluster import wait_until
 from tests.support.engines import assert_clean, make_request
 from tests.support.stand_in import expected_answer, stand_in_engine
-from warmkv.engine import loop as loop_module
-from warmkv.engine.async_engine import AsyncEngine, ConstraintMaker
-from warmkv.engine.loop import EngineFailedError, EngineLoop
+from warmkv.engine.frontend import step_loop as loop_module
+from warmkv.engine.frontend.async_engine import AsyncEngine, ConstraintMaker
+from warmkv.engine.frontend.step_loop import EngineFailedError, EngineLoop
 
 
 class Harness:

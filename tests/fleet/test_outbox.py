@@ -3,8 +3,8 @@
 import asyncio
 from unittest import mock
 
-from warmkv.deployments.outbox import HOLD_SHARE, Outbox
-from warmkv.engine.core.request import Update
+from warmkv.deployments.replica.outbox import HOLD_SHARE, Outbox
+from warmkv.engine.scheduler.request import Update
 
 NEVER_S = 3600
 
@@ -83,7 +83,7 @@ async def test_an_interval_of_zero_holds_nothing():
 
 
 async def test_tokens_are_not_held_after_a_step_too_slow_to_merge_with_the_next():
-    with mock.patch("warmkv.deployments.outbox.time") as clock:
+    with mock.patch("warmkv.deployments.replica.outbox.time") as clock:
         clock.monotonic.return_value = 0
         wire, outbox, _ = await started(NEVER_S, "a")
         clock.monotonic.return_value = NEVER_S + 1

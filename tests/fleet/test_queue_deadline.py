@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from tests.support.engines import make_request
-from warmkv.deployments.replica import has_not_begun
-from warmkv.engine.core.block_pool import BlockPool
-from warmkv.engine.core.request import TokenLimits
-from warmkv.engine.core.scheduler import Scheduler
+from warmkv.deployments.replica.deployment import has_not_begun
+from warmkv.engine.kv.block_pool import BlockPool
+from warmkv.engine.scheduler.request import TokenLimits
+from warmkv.engine.scheduler.scheduler import Scheduler
 
 
 def test_only_a_request_with_no_part_of_its_answer_under_way_is_refused():

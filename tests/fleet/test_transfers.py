@@ -10,13 +10,13 @@ import torch
 from tests.support.engines import assert_clean, make_request
 from tests.support.kernels import needs_integers
 from tests.support.models import edit_tensors, save_tiny_model
-from warmkv.deployments import block_copier, transfers
-from warmkv.deployments.rules.report import Reporter
-from warmkv.deployments.rules.transfers import Pull
+from warmkv.deployments.replica import block_copier, transfers
+from warmkv.deployments.routing.report import Reporter
+from warmkv.deployments.routing.transfers import Pull
 from warmkv.deployments.settings import ServerSettings
-from warmkv.engine.async_engine import AsyncEngine
-from warmkv.engine.core.token_chain import TokenChain
-from warmkv.engine.model.config import read_spec
+from warmkv.engine.frontend.async_engine import AsyncEngine
+from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.models.config import read_spec
 from warmkv.engine.startup import load_engine
 
 PROMPT = list(range(3, 3 + 200))

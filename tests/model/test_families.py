@@ -183,7 +183,7 @@ def test_a_replica_loads_a_spec_without_transformers(tmp_path):
 import pickle, sys
 spec = pickle.load(sys.stdin.buffer)
 assert "torch" not in sys.modules
-import warmkv.engine.model.decoder
+import warmkv.engine.models.decoder
 assert "transformers" not in sys.modules
 """
     spec = pickle.dumps(open_weights(tmp_path)[0])

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from tests.support.logits import load_decoder, open_weights
 from tests.support.models import save_tiny_model
 from warmkv.engine.errors import StartupError
-from warmkv.engine.model.config import read_spec
+from warmkv.engine.models.config import read_spec
 from warmkv.engine.settings import EngineSettings
 
 COMMIT = "c0" * 20

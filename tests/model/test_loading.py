@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.kernels import needs_integers
 from tests.support.logits import load_decoder, open_weights
 from tests.support.models import SMOL, TINY_AWQ, edit_config
-from warmkv.engine.model import loader
+from warmkv.engine.models import loader
 from warmkv.kernels.cpu.arithmetic import Arithmetic, fastest
 
 FASTEST = fastest()
@@ -21,8 +21,8 @@ FASTEST = fastest()
 MEASURE = """
 import pickle, re, sys, torch
 from pathlib import Path
-from warmkv.engine.model.decoder import Decoder
-from warmkv.engine.model.loader import CheckpointWeights
+from warmkv.engine.models.decoder import Decoder
+from warmkv.engine.models.loader import CheckpointWeights
 from warmkv.engine.settings import EngineSettings
 from warmkv.kernels.cpu.backend import CpuKernels
 

@@ -12,8 +12,8 @@ from tests.support.kernels import needs_integers
 from tests.support.logits import load_decoder, logits_of, open_weights
 from tests.support.models import MODEL_DATA, TINY_AWQ, save_tiny_model
 from tests.support.pool_turnover import SCALED_DOWN, turn_pool_over
-from warmkv.engine.model import tensor_files
-from warmkv.engine.model.formats import int8
+from warmkv.engine.models import tensor_files
+from warmkv.engine.models.formats import int8
 from warmkv.kernels.cpu.arithmetic import Arithmetic
 from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
 

@@ -8,7 +8,7 @@ from tests.support.accuracy import RUNS, errors, save_with_outliers
 from tests.support.kernels import needs_integers
 from tests.support.logits import load_decoder, logits_of, perplexity
 from tests.support.models import MODEL_DATA, SMOL
-from warmkv.engine.model.checkpoint import Checkpoint
+from warmkv.engine.models.checkpoint import Checkpoint
 
 
 @pytest.fixture(scope="module")

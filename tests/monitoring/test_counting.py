@@ -12,7 +12,7 @@ from warmkv.deployments.api.outcome import Outcome
 from warmkv.deployments.metrics.engine import EngineMetrics
 from warmkv.deployments.metrics.requests import RequestMetrics
 from warmkv.deployments.metrics.streams import StreamMetrics
-from warmkv.engine.core.request import Update
+from warmkv.engine.scheduler.request import Update
 from warmkv.engine.settings import EngineSettings
 
 

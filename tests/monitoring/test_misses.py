@@ -12,7 +12,7 @@ from tests.support.stand_in import distinct_tokens
 from warmkv.deployments.messages import Call
 from warmkv.deployments.metrics.history import MAX_NEWS, PrefixHistory
 from warmkv.deployments.metrics.streams import MISS_CAUSES, StreamMetrics
-from warmkv.deployments.rules.transfers import Pull
+from warmkv.deployments.routing.transfers import Pull
 from warmkv.engine.settings import EngineSettings
 
 POOL = 32 * BLOCK

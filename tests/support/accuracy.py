@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support.emulation import int8_dot_products
 from tests.support.logits import load_decoder, logits_of
 from tests.support.models import MODEL_DATA
-from warmkv.engine.model.checkpoint import Checkpoint
+from warmkv.engine.models.checkpoint import Checkpoint
 from warmkv.kernels.cpu.arithmetic import Arithmetic
 from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
 

@@ -13,7 +13,7 @@ import openai
 import uvicorn
 
 from warmkv.deployments.api.routes import build_api
-from warmkv.engine.core.request import Update
+from warmkv.engine.scheduler.request import Update
 
 DEADLINE_S = 120
 

@@ -27,12 +27,12 @@ from tests.support.stand_in import (
     stand_in_engine,
     true_kv,
 )
-from warmkv.engine.core import engine as engine_module
-from warmkv.engine.core import token_chain
-from warmkv.engine.core.audit import audit, audit_progress
-from warmkv.engine.core.request import Request
-from warmkv.engine.core.sampling_params import SamplingParams
-from warmkv.engine.core.token_chain import TokenChain
+from warmkv.engine import engine as engine_module
+from warmkv.engine.audit import audit, audit_progress
+from warmkv.engine.kv import token_chain
+from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.scheduler.request import Request
+from warmkv.engine.scheduler.sampling_params import SamplingParams
 
 COMMAND = "python -m tests.support.engine_simulation"
 TRAFFIC_TICKS = 400

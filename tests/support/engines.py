@@ -4,16 +4,16 @@ from array import array
 from collections import defaultdict
 from itertools import count
 
-from warmkv.engine.core.audit import audit, audit_progress
-from warmkv.engine.core.request import Request
-from warmkv.engine.core.sampling_params import SamplingParams
+from warmkv.engine.audit import audit, audit_progress
+from warmkv.engine.scheduler.request import Request
+from warmkv.engine.scheduler.sampling_params import SamplingParams
 
 _ids = count()
 
 
 def build_engine(model, **settings):
     # Imported here, so that tests of the scheduler alone need no torch.
-    from warmkv.engine.model.config import read_spec
+    from warmkv.engine.models.config import read_spec
     from warmkv.engine.settings import EngineSettings
     from warmkv.engine.startup import load_engine
 

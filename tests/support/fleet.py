@@ -16,7 +16,7 @@ from ray import serve
 from tests.support.cluster import wait_until
 from tests.support.engines import assert_clean
 from warmkv.deployments import app, controller
-from warmkv.deployments.replica import Replica
+from warmkv.deployments.replica.deployment import Replica
 from warmkv.deployments.side_channel import replica_name
 from warmkv.engine.errors import StartupError
 

@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from warmkv.engine.execution import devices
+from warmkv.engine.worker import devices
 
 ON_CARD = os.environ["TRITON_INTERPRET"] != "1"
 DEVICE = torch.device("cuda" if ON_CARD else "cpu")

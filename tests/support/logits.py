@@ -2,9 +2,9 @@
 
 import torch
 
-from warmkv.engine.model.config import read_spec
-from warmkv.engine.model.decoder import Decoder
-from warmkv.engine.model.loader import CheckpointWeights
+from warmkv.engine.models.config import read_spec
+from warmkv.engine.models.decoder import Decoder
+from warmkv.engine.models.loader import CheckpointWeights
 from warmkv.engine.settings import EngineSettings
 from warmkv.kernels.cpu.arithmetic import Arithmetic
 from warmkv.kernels.cpu.backend import CpuKernels

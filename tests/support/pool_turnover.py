@@ -4,8 +4,8 @@ import random
 from itertools import count
 
 from tests.support.engines import assert_clean, make_request
-from warmkv.engine.core.audit import audit, audit_progress
-from warmkv.engine.core.token_chain import TokenChain
+from warmkv.engine.audit import audit, audit_progress
+from warmkv.engine.kv.token_chain import TokenChain
 
 PENDING = 10
 HOT_EVERY = 5

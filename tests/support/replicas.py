@@ -2,11 +2,11 @@
 
 from tests.support.engines import make_request
 from tests.support.stand_in import stand_in_engine
-from warmkv.deployments.rules.rates import Rates, Work
-from warmkv.deployments.rules.report import Reporter
-from warmkv.deployments.rules.routing import Router
-from warmkv.engine.core.request import reusable_blocks
-from warmkv.engine.core.token_chain import TokenChain
+from warmkv.deployments.routing.rates import Rates, Work
+from warmkv.deployments.routing.report import Reporter
+from warmkv.deployments.routing.routing import Router
+from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.scheduler.request import reusable_blocks
 
 BLOCK = 16
 CPU_RATES = Rates(0.025, 0.004, 4e-7, 0.004, 3e-6)

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from tests.support.engines import Driver, assert_clean
-from warmkv.engine.core.block_pool import BlockPool
-from warmkv.engine.core.engine import Engine
-from warmkv.engine.core.request import TokenLimits, TokenLogprobs
-from warmkv.engine.core.scheduler import Scheduler
-from warmkv.engine.core.sequence import ChunkResult
+from warmkv.engine.engine import Engine
+from warmkv.engine.kv.block_pool import BlockPool
+from warmkv.engine.scheduler.request import TokenLimits, TokenLogprobs
+from warmkv.engine.scheduler.scheduler import Scheduler
+from warmkv.engine.scheduler.sequence import ChunkResult
 
 MODULUS = 2**61 - 1
 GARBAGE = MODULUS  # stands for NaN: no token's KV equals it

@@ -4,7 +4,7 @@ import json
 import random
 from itertools import count
 
-from warmkv.deployments.simulation.trace import TracedRequest
+from warmkv.deployments.simulator.trace import TracedRequest
 
 BLOCK = 512
 

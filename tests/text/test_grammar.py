@@ -19,11 +19,11 @@ from tests.support.engines import assert_clean, build_engine, make_request
 from tests.support.models import SMOL
 from warmkv.deployments.api.jobs import MAX_GRAMMAR_CHARS
 from warmkv.engine.errors import RequestError
-from warmkv.engine.model.config import read_spec
+from warmkv.engine.frontend.markers import HERMES, LLAMA3
+from warmkv.engine.frontend.reply_grammar import Calls, reply_grammar
+from warmkv.engine.frontend.tokenizer import Tokenizer
+from warmkv.engine.models.config import read_spec
 from warmkv.engine.settings import EngineSettings
-from warmkv.engine.text.markers import HERMES, LLAMA3
-from warmkv.engine.text.reply_grammar import Calls, reply_grammar
-from warmkv.engine.text.tokenizer import Tokenizer
 
 PARAMETERS = WEATHER["function"]["parameters"]
 OSLO = '{"city": "Oslo", "metric": true}'
@@ -98,7 +98,7 @@ def test_a_schema_holds_through_preemption_and_a_resume_at_any_token(folder):
 
 def test_a_grammar_is_compiled_once_for_each_tenant(smol):
     grammar = reply_grammar(smol, {"enum": ["a secret"]}, None)
-    with mock.patch("warmkv.engine.grammar.LLMatcher", wraps=LLMatcher) as compilations:
+    with mock.patch("warmkv.engine.frontend.grammar.LLMatcher", wraps=LLMatcher) as compilations:
         for tenant in "abab":
             smol.grammars(grammar, tenant)
     assert compilations.call_count == 2
@@ -128,7 +128,7 @@ def test_the_deepest_schemas_that_fit_the_limit_do_not_end_the_process(smol, lin
 
 def test_the_package_and_grammars_import_no_torch_or_transformers():
     code = (
-        "import sys, warmkv.engine.grammar; from warmkv import SamplingParams;"
+        "import sys, warmkv.engine.frontend.grammar; from warmkv import SamplingParams;"
         "sys.exit(bool({'torch', 'transformers', 'ray'} & sys.modules.keys()))"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

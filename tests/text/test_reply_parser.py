@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warmkv.engine.text.markers import HERMES, LLAMA3
-from warmkv.engine.text.reply_parser import ReplyParser
+from warmkv.engine.frontend.markers import HERMES, LLAMA3
+from warmkv.engine.frontend.reply_parser import ReplyParser
 
 FRAGMENTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "</tool", "<"),

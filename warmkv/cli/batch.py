@@ -79,7 +79,7 @@ async def _run(settings: ApiSettings, requests: TextIO, target: Path, total: int
     from warmkv.deployments.api.batch import BatchRunner
     from warmkv.deployments.api.jobs import ServedModel
     from warmkv.deployments.api.local_fleet import LocalFleet
-    from warmkv.engine.model.config import read_spec
+    from warmkv.engine.models.config import read_spec
     from warmkv.engine.startup import load_engine
 
     spec, tally = read_spec(settings), _Tally()

@@ -11,11 +11,11 @@ from tqdm import tqdm
 from warmkv.cli.destinations import check_destinations
 from warmkv.cli.flags import add_setting_flags, given_settings
 from warmkv.cli.main import CommandError
-from warmkv.deployments.simulation.fleet import simulate
-from warmkv.deployments.simulation.policies import POLICIES
-from warmkv.deployments.simulation.results import Figures, measured_window, summarize
-from warmkv.deployments.simulation.settings import SimulationSettings
-from warmkv.deployments.simulation.trace import TraceError, read_trace
+from warmkv.deployments.simulator.fleet import simulate
+from warmkv.deployments.simulator.policies import POLICIES
+from warmkv.deployments.simulator.results import Figures, measured_window, summarize
+from warmkv.deployments.simulator.settings import SimulationSettings
+from warmkv.deployments.simulator.trace import TraceError, read_trace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
         span_s, counted = trace[-1].at_s, window.stop - window.start
         print(f"The trace has {len(trace):,} requests in {span_s:,.1f} s; {counted:,} are counted.")
     if chart:
-        from warmkv.deployments.simulation.chart import draw  # matplotlib is slow to import
+        from warmkv.deployments.simulator.chart import draw  # matplotlib is slow to import
 
         try:
             draw(runs, settings.speed, f"{arguments.trace.name} at {settings.speed:g}x", chart)

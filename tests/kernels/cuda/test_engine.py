@@ -8,7 +8,7 @@ import torch
 
 from tests.support.engines import Driver, assert_clean, build_engine, make_request
 from tests.support.gpu import ON_CARD, waiting_forbidden
-from warmkv.engine.core.engine import DeviceLostError
+from warmkv.engine.engine import DeviceLostError
 
 SETTINGS = {
     "device": "cuda",

@@ -9,10 +9,10 @@ from tests.support.engines import build_engine
 from tests.support.gpu import DEVICE, FREE_BYTES
 from warmkv.engine.defaults import settle
 from warmkv.engine.errors import StartupError
-from warmkv.engine.execution.devices import Gpu
-from warmkv.engine.model.config import read_spec
+from warmkv.engine.models.config import read_spec
 from warmkv.engine.settings import EngineSettings
 from warmkv.engine.startup import load_engine
+from warmkv.engine.worker.devices import Gpu
 from warmkv.kernels.checks import random_weight
 from warmkv.kernels.cuda import guard
 from warmkv.kernels.cuda.backend import CudaKernels

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.support.gpu import DEVICE, waiting_forbidden
-from warmkv.engine.execution.devices import Cpu
-from warmkv.engine.execution.kv_cache import CacheFormat, KVCache
 from warmkv.engine.settings import EngineSettings
+from warmkv.engine.worker.devices import Cpu
+from warmkv.engine.worker.kv_cache import CacheFormat, KVCache
 from warmkv.kernels.reference import ReferenceKernels
 
 

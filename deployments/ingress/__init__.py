@@ -1,0 +1,1 @@
+"""The Ingress process: admission, dispatch, failover and the view of the fleet."""

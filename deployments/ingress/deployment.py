@@ -1,0 +1,134 @@
+"""The Ingress deployment: the HTTP API in front of the Engine replicas."""
+
+import asyncio
+import ipaddress
+import logging
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from fastapi import FastAPI, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from ray import serve
+from ray.serve.exceptions import DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+
+from warmkv.deployments.api.contract import UnavailableError
+from warmkv.deployments.api.keys import ApiKeys
+from warmkv.deployments.api.settings import API_KEYS_VARIABLE
+from warmkv.deployments.controller import ENGINE, deployment_states, http_host
+from warmkv.deployments.imports import without_torch
+from warmkv.deployments.ingress.dispatcher import Dispatcher
+from warmkv.deployments.ingress.metrics import IngressMetrics
+from warmkv.deployments.ingress.placer import Placer
+from warmkv.deployments.logs import show_logs
+from warmkv.deployments.messages import Call
+from warmkv.deployments.metrics.scrape import Scraper
+from warmkv.deployments.metrics.streams import StreamMetrics
+from warmkv.deployments.settings import ServerSettings
+from warmkv.deployments.side_channel import ChannelError, SideChannel, replica_name
+from warmkv.engine.models.spec import ModelSpec
+from warmkv.engine.scheduler.request import Request, Update
+
+logger = logging.getLogger(__name__)
+
+
+class RayFleet:
+    """The API's `Fleet`."""
+
+    def __init__(
+        self, settings: ServerSettings, spec: ModelSpec, engine: DeploymentHandle[Any]
+    ) -> None:
+        self._may_sleep = settings.min_replicas == 0
+        self._queue_timeout_s = settings.queue_timeout_s
+        self._app = engine.app_name
+        self.channel = SideChannel(self)
+        streams = StreamMetrics(settings)
+        self.placer = Placer(settings, spec, self._share_backlogs, self._see_off, streams.routed)
+        self.dispatcher = Dispatcher(settings, self.placer, self._generate, self.channel.address)
+        self.metrics = IngressMetrics(self.channel, self.dispatcher, streams)
+        self.scraper = Scraper(settings, self.channel, lambda: deployment_states(self._app))
+        # The router shares the placer, so it must share the event loop. Starting it now, and not
+        # at the first request, also tells the placer of the replicas.
+        engine._init(_run_router_in_separate_loop=False)
+        # Over gRPC, Serve would learn that a replica has accepted a call only when the call ends.
+        self._engine = engine.options(method_name="generate", _by_reference=True)
+
+    def stream(self, request: Request) -> AsyncGenerator[list[Update], None]:
+        return self.metrics.streams.follow(request, self.dispatcher.stream(request))
+
+    def replica_of(self, request_id: str) -> str:
+        return replica_name(self.dispatcher.sources[request_id])
+
+    async def check_health(self) -> None:
+        if self.placer.profiles:
+            return
+        try:
+            engines = (await deployment_states(self._app)).get(ENGINE)
+        except ChannelError as error:
+            raise UnavailableError(str(error)) from error
+        if engines and engines.failure:
+            raise UnavailableError(f"Replicas cannot start: {engines.failure}")
+        if engines and engines.unplaced_for_s > self._queue_timeout_s:
+            raise UnavailableError("No node has a GPU or cores for a replica. See `ray status`.")
+        if not self._may_sleep:
+            raise UnavailableError("No replica is ready yet.")
+
+    async def _generate(self, call: Call) -> Exception | None:
+        response = self._engine.remote(call)
+        try:
+            failure: Exception | None = await response
+        except DeploymentUnavailableError:
+            return UnavailableError("Replicas cannot start. /health names the cause.")
+        except asyncio.CancelledError:
+            response.cancel()  # type: ignore[no-untyped-call]
+            raise
+        return failure
+
+    def _share_backlogs(self, share: float) -> None:
+        """Requests queue in the replicas, so new ones would idle beside the old ones' queues."""
+        for replica, backlog in self.dispatcher.backlogs().items():
+            if newest := backlog[len(backlog) - int(len(backlog) * share) :]:
+                self.channel.notify(replica, "give_back", newest)
+
+    def _see_off(self, replica: str) -> None:
+        """Serve would tell a leaving replica only after its last stream, minutes later."""
+        self.channel.notify(replica, "hand_off_if_leaving")
+
+
+@serve.ingress()
+class Ingress:
+    async def __init__(  # type: ignore[misc]
+        self, settings: ServerSettings, spec: ModelSpec, engine: DeploymentHandle[Any]
+    ) -> None:
+        show_logs()
+        self._settings, self._spec = settings, spec
+        self.fleet = RayFleet(settings, spec, engine)
+        warn_if_open(await http_host(), settings)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        with without_torch():
+            from warmkv.deployments.api.routes import build_api  # slow, and needed only here
+
+        fleet, count = self.fleet, self.fleet.metrics.requests.record
+        app = build_api(self._settings, self._spec, lambda: fleet.placer.limits, fleet, count)
+
+        @app.get("/metrics", response_class=Response)
+        async def metrics() -> Response:
+            """The whole fleet's metrics, for Prometheus."""
+            return Response(await fleet.scraper.scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+        return app
+
+
+def warn_if_open(host: str, settings: ServerSettings) -> None:
+    try:
+        is_loopback = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        is_loopback = host == "localhost"
+    if not is_loopback and not ApiKeys.load(settings):
+        logger.warning(
+            "Listening on %s without API keys: anybody who can reach it can use it. "
+            "Set api_keys_file or %s.",
+            host,
+            API_KEYS_VARIABLE,
+        )

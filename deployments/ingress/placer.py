@@ -1,0 +1,116 @@
+"""One ingress's view of the Engine replicas, and its choice between them. Imports no Ray."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Set
+from typing import ClassVar
+
+from warmkv.deployments.messages import Call, Profile
+from warmkv.deployments.routing.report import Report
+from warmkv.deployments.routing.routing import Route, Router
+from warmkv.deployments.routing.transfer_limits import pull_limits
+from warmkv.deployments.routing.transfers import plan_pull
+from warmkv.deployments.settings import ServerSettings
+from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.models.spec import ModelSpec
+from warmkv.engine.scheduler.request import TokenLimits
+
+# Longer than Serve takes to notice that a replica is dead or unhealthy.
+SUSPECT_FOR_S = 10.0
+
+
+class Placer:
+    """Replicas go by their addresses. Everything here runs on the ingress's event loop."""
+
+    _current: ClassVar["Placer"]
+
+    def __init__(
+        self,
+        settings: ServerSettings,
+        spec: ModelSpec,
+        on_growth: Callable[[float], None],
+        on_departure: Callable[[str], None],
+        on_route: Callable[[Call, Route], None] = lambda call, route: None,
+    ) -> None:
+        """`on_growth` receives the share of the replicas that have just joined, and
+        `on_departure` the address of each that takes no more requests.
+        """
+        assert settings.block_size
+        self._settings = settings
+        self._on_growth = on_growth
+        self._on_departure = on_departure
+        self._on_route = on_route
+        self._block_size = settings.block_size
+        self._spec = spec
+        self._router = Router()
+        self._reports: dict[str, Report | None] = {}
+        self._suspect_until: dict[str, float] = {}
+        self.profiles: dict[str, Profile] = {}  # of the running replicas
+        # A pool that is sized as a share of memory is known only once a replica has reported it.
+        longest = settings.max_model_len or spec.context_limit
+        pool_tokens = (settings.kv_cache_tokens or 0) // self._block_size * self._block_size
+        self.limits = self._limits(min(longest, pool_tokens or longest))
+        Placer._current = self
+
+    @classmethod
+    def of_process(cls) -> "Placer":
+        """For the router, which Serve makes with no way to hand it an object."""
+        return cls._current
+
+    def update(self, replicas: Mapping[str, tuple[Profile, Report | None]]) -> None:
+        known = self.profiles.keys()
+        # While the model is being changed, some replicas would misread this ingress's token ids.
+        self.profiles = {
+            address: profile
+            for address, (profile, _) in replicas.items()
+            if profile.checkpoint == self._spec.checkpoint
+        }
+        self._reports = {address: replicas[address][1] for address in self.profiles}
+        self._suspect_until = {
+            address: until for address, until in self._suspect_until.items() if address in replicas
+        }
+        if self.profiles:
+            self.limits = self._limits(min(it.max_model_len for it in self.profiles.values()))
+        if newcomers := self.profiles.keys() - known:
+            self._on_growth(len(newcomers) / len(self.profiles))
+        for address in known - self.profiles.keys():
+            self._on_departure(address)
+
+    def suspect(self, address: str, *, for_good: bool) -> None:
+        """Keep requests from a replica that lost one. Its cache would attract the retry."""
+        until = math.inf if for_good else time.monotonic() + SUSPECT_FOR_S
+        self._suspect_until[address] = max(until, self._suspect_until.get(address, until))
+
+    def rank(self, call: Call, candidates: Set[str]) -> list[str]:
+        """Order the candidates that may serve `call`, and count it as placed on the first.
+
+        The others get it only if the first does not answer, since no replica is ever full.
+        """
+        now, request = time.monotonic(), call.request
+        reports = {
+            address: report
+            for address, report in self._reports.items()
+            if address in candidates and self._suspect_until.get(address, now) <= now
+        }
+        if not reports:
+            return []
+        self._router.forget(request.id)  # Serve asks again when no replica accepted
+        chain = TokenChain(request.known_tokens(), self._block_size, request.salt)
+        route = self._router.route(chain, request.reusable_blocks(self._block_size), reports, now)
+        # A replica that gave the request back comes last, and may still send its prefix.
+        route.ranked.sort(key=lambda address: address == call.avoid)
+        best = route.ranked[0]
+        self._router.place(request.id, route, best, now)
+        limits = pull_limits(self._settings, self.profiles[best].kv_bytes_per_token)
+        call.pull = plan_pull(route, best, limits)
+        self._on_route(call, route)
+        return route.ranked
+
+    def finish(self, call: Call) -> None:
+        if call.acceptance:
+            self._router.finish(call.request.id)
+        else:
+            self._router.forget(call.request.id)
+
+    def _limits(self, max_model_len: int) -> TokenLimits:
+        return TokenLimits(self._spec.vocab_size, max_model_len, self._spec.end_tokens)

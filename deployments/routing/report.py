@@ -1,0 +1,120 @@
+"""What a replica tells the routers and the autoscaler about itself."""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Set
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+from warmkv.deployments.routing.rates import RateEstimator, Rates, Work
+from warmkv.deployments.routing.scaling import Signals
+from warmkv.deployments.routing.summary import CacheSummary
+from warmkv.engine.scheduler.scheduler import Scheduler
+from warmkv.engine.scheduler.sequence import Chunk
+
+MAX_ACKNOWLEDGED = 256
+
+
+class Load(NamedTuple):
+    """Waiting requests count as well as running ones. Cached blocks are no load."""
+
+    prefill_s: float = 0.0  # still to compute
+    decode_s: float = 0.0  # what its sequences add to each step
+    sequences: int = 0
+    kv_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
+    """An idle replica's reports are equal, so Ray Serve does not broadcast them again."""
+
+    summary: CacheSummary  # what it holds, and what its requests are about to compute
+    load: Load
+    rates: Rates | None  # None until measured
+    seats: int
+    pool_tokens: int
+    free_tokens: int  # neither in use nor cached
+    acknowledged: frozenset[int]  # tickets of the latest requests that this report accounts for
+
+
+def ticket(request_id: str) -> int:
+    return xxh3_64_intdigest(request_id.encode(errors="surrogatepass"))
+
+
+class Reporter:
+    """Watches one scheduler. Call it only from the thread that owns the scheduler."""
+
+    def __init__(self, scheduler: Scheduler, now: float) -> None:
+        self._scheduler = scheduler
+        self._estimator = RateEstimator()
+        self._acknowledged: deque[int] = deque(maxlen=MAX_ACKNOWLEDGED)
+        self._signalled_at = now
+        self._prefilled_s = 0.0  # since `_signalled_at`
+
+    def acknowledge(self, request_id: str) -> None:
+        """Note that a request has reached the scheduler."""
+        self._acknowledged.append(ticket(request_id))
+
+    def observe(self, plan: list[Chunk], seconds: float) -> None:
+        """Learn from a step that has ended."""
+        if plan:
+            work = Work.of(plan)
+            self._estimator.observe(work, seconds)
+            if work.prefill_tokens:
+                self._prefilled_s += seconds
+
+    def report(self) -> Report:
+        pool, rates = self._scheduler.pool, self._estimator.rates()
+        load, coming = measure_load(self._scheduler, rates or Rates())
+        return Report(
+            summary=CacheSummary.of(pool.index, coming),
+            load=load,
+            rates=rates,
+            seats=self._scheduler.max_sequences,
+            pool_tokens=len(pool.blocks) * pool.block_size,
+            free_tokens=pool.counts().free * pool.block_size,
+            acknowledged=frozenset(self._acknowledged),
+        )
+
+    def signals(self, now: float) -> Signals:
+        """For the autoscaler alone: each call covers the time since the one before."""
+        scheduler, pool = self._scheduler, self._scheduler.pool
+        load, _ = measure_load(scheduler, self._estimator.rates() or Rates())
+        prefilled_s, elapsed_s = self._prefilled_s, now - self._signalled_at
+        # A step counts when it ends, so it may be longer than the period. The rest carries over.
+        counted_s = min(prefilled_s, elapsed_s)
+        self._prefilled_s, self._signalled_at = prefilled_s - counted_s, now
+        return Signals(
+            queued_s=load.prefill_s,
+            seat_share=load.sequences / scheduler.max_sequences,
+            kv_share=load.kv_tokens / (len(pool.blocks) * pool.block_size),
+            prefill_share=counted_s / elapsed_s if counted_s else 0.0,
+        )
+
+
+def measure_load(scheduler: Scheduler, rates: Rates) -> tuple[Load, Set[int]]:
+    """The load, and the hashes of the blocks that it will add. A shared prefix counts once."""
+    pool = scheduler.pool
+    index, block_size = pool.index, pool.block_size
+    coming: set[int] = set()
+    prefill_s = decode_s = 0.0
+    kv_tokens = pool.counts().in_use * block_size
+    for sequence in chain(scheduler.running, scheduler.waiting):
+        hashes, length, start = sequence.chain.hashes, len(sequence.tokens), sequence.computed
+        if sequence.lease is None:
+            start = block_size * bisect_left(
+                hashes,
+                True,
+                hi=sequence.reusable_blocks,
+                key=lambda block_hash: block_hash not in index and block_hash not in coming,
+            )
+            kv_tokens += length - start
+        if length - start > 1:
+            prefill_s += rates.prefill_s(start, length)
+            if pool.caching:
+                coming.update(hashes[start // block_size :])
+        decode_s += rates.decode_s(length)
+    return Load(prefill_s, decode_s, len(scheduler.sequences), kv_tokens), coming

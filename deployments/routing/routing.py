@@ -1,0 +1,184 @@
+"""Which replica should serve a request: the one with the least
+
+    queued prefill seconds + 8 x the request's own uncached prefill seconds + decode load.
+
+Routers share nothing. Each adds its own latest placements to the replicas' reports.
+"""
+
+from bisect import bisect_left
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from random import Random
+from typing import NamedTuple, TypeVar
+
+from warmkv.deployments.routing.rates import Rates
+from warmkv.deployments.routing.report import Load, Report, ticket
+from warmkv.deployments.routing.summary import Query
+from warmkv.engine.kv.token_chain import TokenChain
+
+T = TypeVar("T")
+
+RECOMPUTE_WEIGHT = 8  # computing a prefix again also delays everybody behind it
+DECODE_STEPS = 32  # how many steps of a replica's decoding count as its decode load
+TYPICAL_ANSWER_TOKENS = 128  # for the wait until a full replica has room
+PLACEMENT_EXPIRY_S = 10.0
+MAX_PLACEMENTS = 1024
+
+# A prefix that is a small share of the prompt, or a chat template, attracts nothing. Otherwise the
+# first replica to compute it would get every unrelated prompt while the others' pools stood empty.
+NEGLIGIBLE_SHARE = 1 / 8
+MAX_TEMPLATE_TOKENS = 64
+MAX_TEMPLATE_BLOCKS_KEPT = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    chain: TokenChain
+    ranked: list[str]  # every replica, best first
+    cached_tokens: dict[str, int]  # the predicted hit on each
+    rates: Rates  # the fleet's
+
+    @property
+    def holder(self) -> str:
+        """The best ranked of the replicas with the longest match."""
+        return max(self.ranked, key=self.cached_tokens.__getitem__)
+
+
+class Placement(NamedTuple):
+    """A request that this router sent, and that no report accounts for yet."""
+
+    replica: str
+    hashes: list[int]
+    load: Load
+    expires_at: float
+
+
+class Router:
+    """Call `route`, then at once `place`, so that a burst does not outrun the reports."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        self._random = Random(seed)
+        self._placements: OrderedDict[int, Placement] = OrderedDict()  # by ticket, oldest first
+        # Equal costs go by turns. Newcomers stand first, in an order that differs between routers.
+        self._turns: dict[str, float] = {}
+        self._placed = 0
+        # For the first blocks of recent prompts: by hash, the tokens that came next.
+        self._sequels: OrderedDict[int, bytes] = OrderedDict()
+
+    def route(
+        self, chain: TokenChain, reusable: int, reports: Mapping[str, Report | None], now: float
+    ) -> Route:
+        """Rank the replicas in `reports`, and forget all others. None: no report has come yet.
+
+        Only the chain's first `reusable` blocks can be hits.
+        """
+        self._turns = {name: self._turns.get(name) or -self._random.random() for name in reports}
+        placements = self._unreported_placements(reports, now)
+        rates = _fleet_rates(reports)
+        length = len(chain.tokens)
+        hashes = chain.hashes[:reusable]
+        negligible = max(int(length * NEGLIGIBLE_SHARE), self._template_tokens(chain))
+        query, cached_tokens, order = Query(hashes), {}, {}
+        for name, report in reports.items():
+            blocks = query.match(report.summary) if report else 0
+            cached = _extend_match(blocks, hashes, placements[name]) * chain.block_size
+            own_s = rates.prefill_s(max(cached, negligible), length)
+            cost_s = RECOMPUTE_WEIGHT * own_s + _load_s(report, placements[name], rates)
+            cached_tokens[name], order[name] = cached, (cost_s, self._turns[name])
+        return Route(chain, sorted(order, key=order.__getitem__), cached_tokens, rates)
+
+    def place(self, request_id: str, route: Route, replica: str, now: float) -> None:
+        """Remember where a request went. If it is placed again, only the new place counts."""
+        chain, rates, cached = route.chain, route.rates, route.cached_tokens.get(replica, 0)
+        length = len(chain.tokens)
+        load = Load(rates.prefill_s(cached, length), rates.decode_s(length), 1, length - cached)
+        placement = Placement(replica, chain.hashes, load, now + PLACEMENT_EXPIRY_S)
+        _remember(self._placements, ticket(request_id), placement, MAX_PLACEMENTS)
+        for block_hash, sequel in _first_sequels(chain):
+            _remember(self._sequels, block_hash, sequel, MAX_TEMPLATE_BLOCKS_KEPT)
+        self._placed += 1
+        self._turns[replica] = self._placed
+
+    def finish(self, request_id: str) -> None:
+        """A request has ended. It is no load any more, but its prefix stays where it went."""
+        key = ticket(request_id)
+        if placement := self._placements.get(key):
+            self._placements[key] = placement._replace(load=Load())
+
+    def forget(self, request_id: str) -> None:
+        """A request never reached the replica on which it was placed."""
+        self._placements.pop(ticket(request_id), None)
+
+    def _unreported_placements(
+        self, reports: Mapping[str, Report | None], now: float
+    ) -> defaultdict[str, list[Placement]]:
+        by_replica = defaultdict(list)
+        for key, placement in list(self._placements.items()):
+            report = reports.get(placement.replica)
+            is_stale = now >= placement.expires_at or placement.replica not in reports
+            if is_stale or (report and key in report.acknowledged):
+                del self._placements[key]
+            else:
+                by_replica[placement.replica].append(placement)
+        return by_replica
+
+    def _template_tokens(self, chain: TokenChain) -> int:
+        """The length of a short start after which another prompt went on differently."""
+        blocks = 0
+        for position, (block_hash, sequel) in enumerate(_first_sequels(chain), start=1):
+            other = self._sequels.get(block_hash, sequel)
+            if not (sequel.startswith(other) or other.startswith(sequel)):
+                blocks = position
+        return blocks * chain.block_size
+
+
+def _fleet_rates(reports: Mapping[str, Report | None]) -> Rates:
+    """The median replica's. By their own noisy rates, one of several idle replicas would get all.
+
+    A slower replica still gets less work, because it reports its queue in its own seconds.
+    """
+    measured = [report.rates for report in reports.values() if report and report.rates]
+    measured.sort(key=lambda rates: rates.prefill_token_s)
+    return measured[len(measured) // 2] if measured else Rates()
+
+
+def _extend_match(blocks: int, hashes: list[int], placements: list[Placement]) -> int:
+    for placement in placements:
+        other = placement.hashes
+        end = min(len(hashes), len(other))
+        if blocks < end and hashes[blocks] == other[blocks]:
+            blocks = bisect_left(range(end), True, blocks, key=lambda at: hashes[at] != other[at])
+    return blocks
+
+
+def _load_s(report: Report | None, placements: list[Placement], rates: Rates) -> float:
+    """What a replica's other requests cost a new one."""
+    prefill_s, decode_s, sequences, kv_tokens = report.load if report else Load()
+    if report and not report.rates:
+        # Its seconds are those of the default rates, which may be a hundred times too fast.
+        slower = rates.prefill_token_s / Rates().prefill_token_s
+        prefill_s, decode_s = prefill_s * slower, decode_s * slower
+    for placement in placements:
+        prefill_s += placement.load.prefill_s
+        decode_s += placement.load.decode_s
+        sequences += placement.load.sequences
+        kv_tokens += placement.load.kv_tokens
+    seconds = prefill_s + DECODE_STEPS * decode_s
+    if report:
+        fullness = max((sequences + 1) / report.seats, kv_tokens / report.pool_tokens)
+        if fullness > 1:
+            seconds += (fullness - 1) * TYPICAL_ANSWER_TOKENS * (rates.step_s + decode_s / fullness)
+    return seconds
+
+
+def _first_sequels(chain: TokenChain) -> Iterator[tuple[int, bytes]]:
+    for position, block_hash in enumerate(chain.hashes[: MAX_TEMPLATE_TOKENS // chain.block_size]):
+        yield block_hash, chain.block_bytes(position + 1)
+
+
+def _remember(latest: OrderedDict[int, T], key: int, value: T, limit: int) -> None:
+    latest[key] = value
+    latest.move_to_end(key)
+    if len(latest) > limit:
+        latest.popitem(last=False)

@@ -1,0 +1,153 @@
+"""Which KV is worth moving: for one request, from a leaving replica, and to a new one."""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from warmkv.deployments.routing.report import Report
+from warmkv.deployments.routing.routing import Route
+from warmkv.deployments.routing.summary import Query
+from warmkv.engine.kv.block_pool import Block, BlockPool
+from warmkv.engine.kv.token_chain import TokenChain
+
+PULL_ADVANTAGE = 2  # a pull must be this many times quicker, since it may find the prefix gone
+HOT_USES = 3  # holders, or branches, that make a prefix a shared one
+MAX_PREFIXES = 1024
+HAND_OFF_SHARE = 0.5  # of a fair share
+JOIN_POOL_SHARE = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransferLimits:
+    """What moving KV costs, and the most that one pull, hand-off or warm start may take."""
+
+    bytes_per_token: int
+    bytes_per_s: float
+    latency_s: float  # for each prefix
+    max_bytes: int
+    max_s: float
+
+    def seconds(self, tokens: int) -> float:
+        return self.latency_s + tokens * self.bytes_per_token / self.bytes_per_s
+
+    @property
+    def max_tokens(self) -> int:
+        in_time = max(self.max_s - self.latency_s, 0) * self.bytes_per_s
+        return int(min(self.max_bytes, in_time) // self.bytes_per_token)
+
+
+class Pull(NamedTuple):
+    holder: str
+    tokens: int  # the length of the prefix to ask for, with the part that is already here
+
+
+def plan_pull(route: Route, replica: str, limits: TransferLimits) -> Pull | None:
+    """What `replica` should fetch before it starts on a request, if that beats computing it."""
+    holder, start = route.holder, route.cached_tokens.get(replica, 0)
+    stop = min(route.cached_tokens[holder], start + limits.max_tokens)
+    stop -= stop % route.chain.block_size
+    if route.rates.prefill_s(start, stop) <= PULL_ADVANTAGE * limits.seconds(stop - start):
+        return None
+    return Pull(holder, stop)
+
+
+class CachedPrefixes:
+    """A pool's prefixes, most valuable first: the widely shared, then the most recently used.
+
+    Make it on the pool's thread, which is quick. Any thread may then read it. With `since`, it has
+    only the prefixes that are new or have grown since then.
+    """
+
+    def __init__(self, pool: BlockPool, since: "CachedPrefixes | None" = None) -> None:
+        self._block_size = pool.block_size
+        self._contents = {block: block.contents for block in pool.index.values() if block.contents}
+        hot = [it for it in self._contents if it.holders >= HOT_USES or it.children >= HOT_USES]
+        # A prefix that several requests hold is one prefix, which ends where they part.
+        holders_past = {self._contents[block].parent: block.holders for block in hot}
+        shared = [it for it in hot if it.children > 1 or holders_past.get(it) != it.holders]
+        shared.sort(key=lambda block: max(block.holders, block.children), reverse=True)
+        in_use = [it for it in self._contents if 0 < it.holders < HOT_USES]
+        leaves = [block for block in (*in_use, *reversed(pool.cached)) if not block.children]
+        old = since._contents if since else {}
+        new = [it for it in shared + leaves if old.get(it) != it.contents]
+        self._ends = new[:MAX_PREFIXES]
+
+    def __iter__(self) -> Iterator[TokenChain]:
+        for end in self._ends:
+            blocks = []
+            link: Block | str = end
+            while isinstance(link, Block):
+                blocks.append(self._contents[link].tokens)
+                link = self._contents[link].parent
+            yield TokenChain(array("i", b"".join(reversed(blocks))), self._block_size, link)
+
+
+class Move(NamedTuple):
+    receiver: str
+    chain: TokenChain
+    tokens: int  # those that the receiver lacks, at the chain's end
+
+
+def plan_hand_off(
+    prefixes: CachedPrefixes, stayers: Mapping[str, Report], limits: TransferLimits
+) -> list[Move]:
+    """What a leaving replica sends to whom, in order.
+
+    A full stayer gives up less of its pool than the leaver's fair share. What it takes counts as
+    just used, so the leaver's oldest prefixes would push out its own younger ones.
+    """
+    share = HAND_OFF_SHARE / (len(stayers) + 1)
+    room = {
+        name: max(report.free_tokens, int(report.pool_tokens * share))
+        for name, report in stayers.items()
+    }
+    return _plan_moves(prefixes, stayers, room, limits)
+
+
+def plan_warm_start(
+    prefixes: CachedPrefixes, joiner: Report, siblings: int, limits: TransferLimits
+) -> list[TokenChain]:
+    """What a new replica takes from one of its `siblings`, in order. They share the limits."""
+    share = replace(limits, max_bytes=limits.max_bytes // siblings, max_s=limits.max_s / siblings)
+    room = int(joiner.pool_tokens * JOIN_POOL_SHARE / siblings)
+    return [move.chain for move in _plan_moves(prefixes, {"": joiner}, {"": room}, share)]
+
+
+def _plan_moves(
+    prefixes: CachedPrefixes,
+    receivers: Mapping[str, Report],
+    room: dict[str, int],
+    limits: TransferLimits,
+) -> list[Move]:
+    """Each prefix goes where it fits and least of it is missing. One that fits nowhere is cut."""
+    moves: list[Move] = []
+    sent: dict[str, set[int]] = {name: set() for name in receivers}
+    for chain in prefixes:
+        block_size, length = chain.block_size, len(chain.tokens)
+        if min(limits.max_tokens, max(room.values(), default=0)) < block_size:
+            break
+        query, lacking = Query(chain.hashes), {}
+        for name, report in receivers.items():
+            held = max(query.match(report.summary), _leading_blocks(chain.hashes, sent[name]))
+            lacking[name] = length - held * block_size
+        name = min(room, key=lambda it: (max(lacking[it] - room[it], 0), lacking[it], -room[it]))
+        tokens = min(lacking[name], room[name], limits.max_tokens) // block_size * block_size
+        if tokens:
+            cut = TokenChain(
+                chain.tokens[: length - lacking[name] + tokens], block_size, chain.salt
+            )
+            moves.append(Move(name, cut, tokens))
+            sent[name].update(cut.hashes)
+            room[name] -= tokens
+            limits = replace(
+                limits,
+                max_bytes=limits.max_bytes - tokens * limits.bytes_per_token,
+                max_s=limits.max_s - limits.seconds(tokens),
+            )
+    return moves
+
+
+def _leading_blocks(hashes: list[int], among: set[int]) -> int:
+    return bisect_left(hashes, True, key=lambda block_hash: block_hash not in among)

@@ -1,1 +1,0 @@
-"""Scheduling and the block pool. Free of torch and of any clock, so simulations run it as is."""

@@ -1,0 +1,136 @@
+"""Joins a scheduler to a runner, one step at a time."""
+
+import logging
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from warmkv.engine.kv.block_pool import Lease
+from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.scheduler.request import Update
+from warmkv.engine.scheduler.scheduler import Scheduler
+from warmkv.engine.scheduler.sequence import Chunk, ChunkResult
+
+logger = logging.getLogger(__name__)
+
+PendingResults = Callable[[], list[ChunkResult]]
+
+
+class DeviceLostError(RuntimeError):
+    """No later step can succeed. Any other error from a runner fails only its step's requests."""
+
+
+class StepRunner(Protocol):
+    @property
+    def overlaps(self) -> bool:
+        """Whether a step may be launched while the one before still runs. They run in order."""
+
+    def launch(self, plan: list[Chunk]) -> PendingResults:
+        """Read the plan and start on it. The returned function waits for one result a chunk."""
+
+
+class Launched(NamedTuple):
+    plan: list[Chunk]
+    wait: PendingResults  # raises nothing but DeviceLostError
+    started: bool = True
+
+
+class Step(NamedTuple):
+    plan: list[Chunk]  # what this call launched
+    updates: list[Update]
+
+
+class Engine:
+    """Single-threaded. Requests are added and aborted on `scheduler`, between steps."""
+
+    def __init__(self, scheduler: Scheduler, runner: StepRunner) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        self.in_flight: Launched | None = None
+        self.transfers: set[Lease] = set()  # blocks that are being copied in or out
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.scheduler.sequences or self.in_flight)
+
+    def step(self) -> Step:
+        """Launch the next step, and collect every step that is not left running ahead."""
+        plan = self.scheduler.schedule()
+        earlier, self.in_flight = self.in_flight, None
+        launched = self._launch(plan) if plan else None
+        updates = self._collect(earlier) if earlier else []
+        if launched and self._can_plan_past(launched):
+            self.in_flight = launched
+        elif launched:
+            updates += self._collect(launched)
+        return Step(plan, updates)
+
+    def begin_export(self, chain: TokenChain) -> Lease:
+        """Pin the cached prefix of `chain`, which may be empty, so that it can be copied out."""
+        pool = self.scheduler.pool
+        blocks = len(pool.match(chain, len(chain.hashes)))
+        lease = pool.acquire(chain, blocks=blocks, reusable=blocks)
+        assert lease is not None, "blocks that are already there need no room"
+        self.transfers.add(lease)
+        return lease
+
+    def begin_import(self, chain: TokenChain, start: int = 0) -> Lease | None:
+        """Lease the whole blocks of `chain`. The caller writes the unshared ones.
+
+        It has those from `start` on. Without the ones before, or without room, nothing changes.
+        """
+        if len(self.scheduler.pool.match(chain, start)) < start:
+            return None
+        if launched := self.in_flight:
+            # A running step may still use blocks that have been released since it was planned.
+            results = launched.wait()
+            self.in_flight = launched._replace(wait=lambda: results)
+        blocks, running = len(chain.hashes), len(self.scheduler.running)
+        lease = self.scheduler.pool.acquire(
+            chain, blocks=blocks, reusable=blocks, keep_available=running
+        )
+        if lease is not None:
+            self.transfers.add(lease)
+        return lease
+
+    def end_transfer(self, lease: Lease, *, written: bool = False) -> None:
+        """Release a transfer's blocks, and cache those of an import that was `written`.
+
+        The copy must be over: from here on the blocks may be another request's.
+        """
+        pool = self.scheduler.pool
+        self.transfers.remove(lease)
+        if written:
+            pool.publish(lease, len(lease.block_ids) * pool.block_size)
+        pool.release(lease)
+
+    def _can_plan_past(self, launched: Launched) -> bool:
+        return (
+            self.runner.overlaps
+            and launched.started  # or the next step would wait for tokens that nobody samples
+            and not any(chunk.sequence.reads_history for chunk in launched.plan)
+        )
+
+    def _launch(self, plan: list[Chunk]) -> Launched:
+        try:
+            pending = self.runner.launch(plan)
+        except Exception as error:
+            failures = _fail(plan, error)
+            return Launched(plan, lambda: failures, started=False)
+
+        def wait() -> list[ChunkResult]:
+            try:
+                return pending()
+            except Exception as error:
+                return _fail(plan, error)
+
+        return Launched(plan, wait)
+
+    def _collect(self, launched: Launched) -> list[Update]:
+        return self.scheduler.commit(launched.plan, launched.wait())
+
+
+def _fail(plan: list[Chunk], error: Exception) -> list[ChunkResult]:
+    if isinstance(error, DeviceLostError):
+        raise error
+    logger.error("A step failed, and with it %d requests.", len(plan), exc_info=error)
+    return [ChunkResult(error=f"The model step failed: {type(error).__name__}.") for _ in plan]

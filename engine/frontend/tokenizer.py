@@ -1,0 +1,86 @@
+"""Text to token ids, and token ids to the bytes that they stand for."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable
+
+from transformers import AutoTokenizer
+
+from warmkv.engine.errors import ContextLengthError, RequestError, StartupError
+from warmkv.engine.frontend.grammar import GrammarCompiler
+from warmkv.engine.frontend.markers import MARKERS
+from warmkv.engine.models.spec import ModelSpec
+
+_CHARS_PER_TOKEN = 8  # more than ordinary text has, which is therefore tokenized only once
+_CUT_SLACK_TOKENS = 64  # a cut through a word can add a few tokens
+
+
+class Tokenizer:
+    """Any thread may use it, and `encode` lets the others run."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        folder, name = spec.checkpoint.folder(), spec.checkpoint.name
+        self.grammars = GrammarCompiler(spec)
+        try:
+            self.pretrained = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False, mistral_format=False
+            )
+        except Exception as error:  # the tokenizers library raises nothing narrower
+            raise StartupError(f"The tokenizer of {name!r} cannot be used: {error}") from error
+        self._encoder = self.pretrained.backend_tokenizer
+        self._encoder.no_truncation()
+        self._encoder.no_padding()
+
+        # Both tables are indexed by token. Rows that only pad a model's vocabulary spell nothing.
+        vocabulary, added = self.grammars.vocabulary, self.pretrained.added_tokens_decoder
+        self.token_bytes = [vocabulary.decode_bytes([t]) for t in range(vocabulary.vocab_size)]
+        size = max(spec.vocab_size, max(added, default=0) + 1)
+        self.token_bytes += [b""] * (size - len(self.token_bytes))
+        self.visible_bytes = self.token_bytes.copy()
+        for token, entry in added.items():
+            self.token_bytes[token] = self.token_bytes[token] or entry.content.encode()
+            hidden = entry.special and entry.content not in MARKERS
+            self.visible_bytes[token] = b"" if hidden else self.token_bytes[token]
+
+    def encode(self, text: str, *, add_special_tokens: bool, limit: int) -> array[int]:
+        """Refuses a text of far more than `limit` tokens from its beginning alone."""
+        length = (limit + _CUT_SLACK_TOKENS) * _CHARS_PER_TOKEN
+        while length < len(text):
+            if len(self._encode(text[:length], False)) > limit + _CUT_SLACK_TOKENS:
+                raise ContextLengthError(
+                    f"This model's maximum context length is {limit} tokens, but the prompt "
+                    f"exceeds that in its first {length} characters.",
+                    "prompt",
+                )
+            length *= 2
+        return array("i", self._encode(text, add_special_tokens))
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        text: str = self._encoder.decode(list(tokens), skip_special_tokens=False)
+        return text
+
+    def label(self, token: int) -> str:
+        """A token's text, or OpenAI's notation for one that is only part of a character."""
+        spelling = self.token_bytes[token]
+        try:
+            return spelling.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+
+    def control_token(self, text: str) -> int | None:
+        """The token for `text`, if it has one that a grammar can only name and not spell."""
+        token: int | None = self._encoder.token_to_id(text)
+        vocabulary = self.grammars.vocabulary
+        known = token is not None and token < vocabulary.vocab_size
+        return token if known and vocabulary.is_special_token(token or 0) else None
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError("The prompt has half of a surrogate pair.", "prompt") from error
+        # Unlike `encode`, the batch methods release the GIL.
+        [encoding] = self._encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        tokens: list[int] = encoding.ids
+        return tokens

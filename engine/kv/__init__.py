@@ -1,0 +1,1 @@
+"""The KV cache's bookkeeping, behind `KVCacheManager`. Free of torch and of any clock."""

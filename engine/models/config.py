@@ -1,0 +1,198 @@
+"""Reads a checkpoint's config into a `ModelSpec`, and refuses what the decoder cannot run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+
+from warmkv.engine.errors import StartupError
+from warmkv.engine.models.checkpoint import Checkpoint, read_json
+from warmkv.engine.models.options import require, unsupported
+from warmkv.engine.models.rope import read_scaling
+from warmkv.engine.models.spec import ModelSpec, Packing
+from warmkv.engine.settings import EngineSettings
+
+_QKV = ("q_proj", "k_proj", "v_proj")
+_BIAS_OPTIONS = {
+    "attention_bias": (*_QKV, "o_proj"),
+    "mlp_bias": ("gate_proj", "up_proj", "down_proj"),
+}
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a `model_type` implies beyond the sizes in its config."""
+
+    architecture: str
+    bias_options: tuple[str, ...] = ()  # the keys of `_BIAS_OPTIONS` that it obeys
+    always_biased: tuple[str, ...] = ()
+    qk_norm: bool = False
+    has_windows: bool = True
+
+
+FAMILIES = {
+    "llama": Family("LlamaForCausalLM", ("attention_bias", "mlp_bias"), has_windows=False),
+    "mistral": Family("MistralForCausalLM"),
+    "ministral": Family("MinistralForCausalLM"),
+    "qwen2": Family("Qwen2ForCausalLM", always_biased=_QKV),
+    "qwen3": Family("Qwen3ForCausalLM", ("attention_bias",), qk_norm=True),
+}
+
+# Options that alter the forward pass, with the values at which it is ours. Relatives of these
+# families are published under the same `model_type`, with such options added.
+_OFF: tuple[Any, ...] = (None, False, {}, [])
+_OPTIONS: dict[str, tuple[Any, ...]] = {
+    "hidden_act": (None, "silu", "swish"),
+    "is_causal": (None, True),
+    "position_embedding_type": (None, "rope"),
+    **dict.fromkeys(["dtype", "torch_dtype"], (None, "bfloat16", "float16", "float32")),
+    **dict.fromkeys(["rotary_pct", "logit_scale", "logits_scaling"], (None, 1)),
+    **dict.fromkeys(["embedding_multiplier", "residual_multiplier", "scale_emb"], (None, 1)),
+    **dict.fromkeys(["attention_multiplier", "query_pre_attn_scalar", "scale_depth"], _OFF),
+    **dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"], _OFF),
+    **dict.fromkeys(["alibi", "no_rope_layers", "rope_interleaved", "use_mrope"], _OFF),
+    **dict.fromkeys(["attention_chunk_size", "dual_chunk_attention_config"], _OFF),
+    **dict.fromkeys(["interleaved_sliding_window", "sliding_window_pattern"], _OFF),
+    **dict.fromkeys(["num_experts", "num_local_experts", "per_layer_config"], _OFF),
+    **dict.fromkeys(["compression_config", "quantization", "use_bidirectional_attention"], _OFF),
+}
+_SIZES = (
+    "vocab_size",
+    "max_position_embeddings",
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+)
+
+
+def read_spec(settings: EngineSettings) -> ModelSpec:
+    checkpoint = Checkpoint.find(settings.model, settings.revision)
+    path = checkpoint.folder() / "config.json"
+    if not path.exists():
+        raise StartupError(f"Model {checkpoint.name!r} has no config.json.")
+    try:
+        return _describe(checkpoint, path)
+    except StartupError:
+        raise
+    except Exception as error:  # a malformed value can raise almost anything in transformers
+        raise StartupError(f"{path} is not valid: {' '.join(str(error).split())}") from error
+
+
+def _describe(checkpoint: Checkpoint, path: Path) -> ModelSpec:
+    written = read_json(path)
+    family = _family(written)
+    _check_options(written, family)
+    if written["model_type"] == "mistral" and written.get("layer_types"):
+        written["model_type"] = "ministral"  # as `AutoConfig.from_pretrained` does
+    # transformers fills in each family's defaults and brings old spellings up to date.
+    config = AutoConfig.for_model(**written)
+    head_size = _head_size(config)
+    scaling = read_scaling(config.rope_parameters, head_size, config.max_position_embeddings)
+    optional = [_BIAS_OPTIONS[option] for option in family.bias_options if getattr(config, option)]
+    return ModelSpec(
+        checkpoint=checkpoint,
+        dtype=str(config.dtype or "float32").removeprefix("torch."),
+        vocab_size=config.vocab_size,
+        context_limit=scaling.context_limit,
+        end_tokens=_end_tokens(config, path.parent),
+        layers=config.num_hidden_layers,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        query_heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_size=head_size,
+        norm_epsilon=config.rms_norm_eps,
+        rope_theta=config.rope_parameters["rope_theta"],
+        tied_embeddings=config.tie_word_embeddings,
+        rope_speeds=scaling.speeds,
+        rope_amplitude=scaling.amplitude,
+        biased=frozenset(family.always_biased).union(*optional),
+        qk_norm=family.qk_norm,
+        window=getattr(config, "sliding_window", None),
+        windowed_layers=_windowed_layers(config),
+        packing=_packing(written.get("quantization_config")),
+    )
+
+
+def _family(written: dict[str, Any]) -> Family:
+    model_type, named = written.get("model_type"), written.get("architectures") or []
+    supported = [family.architecture for family in FAMILIES.values()]
+    if model_type not in FAMILIES or not set(named) <= set(supported):
+        raise StartupError(
+            f"Architecture {', '.join(map(str, named)) or 'unnamed'} (model_type {model_type!r}) "
+            f"is not supported. Supported: {', '.join(supported)}."
+        )
+    if code := (written.get("auto_map") or {}).get("AutoModelForCausalLM"):
+        raise StartupError(
+            f"The model's config sets auto_map to code of its own ({code!r}), which is never run."
+        )
+    return FAMILIES[model_type]
+
+
+def _check_options(written: dict[str, Any], family: Family) -> None:
+    require(written, _OPTIONS)
+    for option in _BIAS_OPTIONS.keys() - family.bias_options:
+        if written.get(option) and not set(family.always_biased) & set(_BIAS_OPTIONS[option]):
+            raise unsupported(option, written[option])
+    if not family.has_windows:
+        require(written, {"sliding_window": _OFF})
+    if not family.qk_norm:
+        require(written, dict.fromkeys(["qk_norm", "use_qk_norm", "qk_layernorm"], _OFF))
+    # transformers' defaults for these describe some other model, so they must be written.
+    for option in _SIZES:
+        if type(written.get(option)) is not int or written[option] < 1:
+            raise unsupported(option, written.get(option), "a positive whole number")
+
+
+def _head_size(config: PreTrainedConfig) -> int:
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    if kv_heads < 1 or heads % kv_heads:
+        raise unsupported("num_key_value_heads", kv_heads, f"a divisor of the {heads} heads")
+    size: int = getattr(config, "head_dim", None) or config.hidden_size // heads
+    if size < 2 or size % 2:
+        raise unsupported("head_dim", size, "an even number")
+    return size
+
+
+def _packing(quantization: dict[str, Any] | None) -> Packing | None:
+    if not quantization:
+        return None
+    from warmkv.engine.models.formats import read_packing  # imports torch
+
+    return read_packing(quantization)
+
+
+def _windowed_layers(config: PreTrainedConfig) -> frozenset[int]:
+    window = getattr(config, "sliding_window", None)
+    everywhere = "full_attention" if window is None else "sliding_attention"
+    kinds = getattr(config, "layer_types", None) or [everywhere] * config.num_hidden_layers
+    for kind in kinds:
+        require({"layer_types": kind}, {"layer_types": ("full_attention", "sliding_attention")})
+    layers = frozenset(index for index, kind in enumerate(kinds) if kind == "sliding_attention")
+    if layers and not (window and window > 0):
+        raise unsupported("sliding_window", window, "a positive number, as some layers slide")
+    return layers
+
+
+def _end_tokens(config: PreTrainedConfig, folder: Path) -> frozenset[int]:
+    path = folder / "generation_config.json"
+    tokens = read_json(path).get("eos_token_id") if path.exists() else None
+    tokens = config.eos_token_id if tokens is None else tokens
+    tokens = [] if tokens is None else tokens if isinstance(tokens, list) else [tokens]
+    if any(type(token) is not int for token in tokens):
+        raise StartupError(f"eos_token_id in {path} must be token ids, not {tokens}.")
+    tokens = tokens + _tokenizers_end_tokens(folder)
+    return frozenset(token for token in tokens if 0 <= token < config.vocab_size)
+
+
+def _tokenizers_end_tokens(folder: Path) -> list[int]:
+    """Many chat fine-tunes name the end of a turn only here, and keep their base's configs."""
+    config, tokenizer = folder / "tokenizer_config.json", folder / "tokenizer.json"
+    if not (config.exists() and tokenizer.exists()):
+        return []
+    named = read_json(config).get("eos_token")
+    text = named.get("content") if isinstance(named, dict) else named
+    added = read_json(tokenizer).get("added_tokens", [])
+    return [token["id"] for token in added if token["content"] == text]

@@ -1,0 +1,1 @@
+"""Requests, their queue and each step's plan. Free of torch and clocks, so simulations run it."""

@@ -1,0 +1,102 @@
+"""What goes into an engine and what comes out: token ids, settings and logprobs, never text."""
+
+from __future__ import annotations
+
+from array import array
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from warmkv.engine.errors import ContextLengthError, RequestError
+from warmkv.engine.scheduler.sampling_params import SamplingParams
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    """One choice of one prompt, with all that any engine needs to produce or continue it."""
+
+    id: str
+    prompt: array[int]  # of type "i"
+    params: SamplingParams
+    seed: int = 0  # `params.seed`, or one that the caller drew
+    choice: int = 0
+    response: str = ""  # the same for all requests that make up one response
+    tenant: str = ""  # the scheduler shares its seats fairly between tenants
+    salt: str = ""  # only requests with equal salts share blocks
+    grammar: str | None = None
+    output: tuple[int, ...] = ()  # tokens that another engine already generated
+
+    def known_tokens(self) -> array[int]:
+        return self.prompt + array("i", self.output)
+
+    @property
+    def scores_prompt(self) -> bool:
+        """A resumed request's first engine has done that."""
+        return self.params.prompt_logprobs is not None and not self.output
+
+    def reusable_blocks(self, block_size: int) -> int:
+        """Before it has run."""
+        tokens = len(self.prompt) + len(self.output)
+        return reusable_blocks(tokens, 0 if self.scores_prompt else None, block_size)
+
+
+def reusable_blocks(tokens: int, scored: int | None, block_size: int) -> int:
+    """How many leading blocks may come from the cache, which has KV but no logits.
+
+    Logits are needed of the last token, and in a prompt that is being scored, of all from `scored`.
+    """
+    return (tokens - 1 if scored is None else scored) // block_size
+
+
+class TokenLogprobs(NamedTuple):
+    """The model's own distribution at one position, before penalties, masks and temperature."""
+
+    logprob: float  # of the token that stands at this position
+    top: tuple[tuple[int, float], ...]  # (token, logprob), likeliest first
+
+
+@dataclass(slots=True)
+class Update:
+    """One request's progress in one step. Its last update, and no other, has a finish reason."""
+
+    request_id: str
+    cached_tokens: int
+    token: int | None = None
+    logprobs: TokenLogprobs | None = None
+    # On the first update only: one entry for each prompt token but the first.
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLimits:
+    """What a model accepts and where it stops."""
+
+    vocab_size: int
+    max_model_len: int
+    end_tokens: frozenset[int] = frozenset()
+
+    def check(self, request: Request) -> None:
+        """Raise `RequestError` unless an engine with these limits can serve `request`."""
+        prompt, params = request.prompt, request.params
+        if not prompt:
+            raise RequestError("The prompt is empty.", "prompt")
+        room_needed = len(prompt) + len(request.output) + (params.max_tokens != 0)
+        if room_needed > self.max_model_len:
+            raise ContextLengthError(
+                f"This model's maximum context length is {self.max_model_len} tokens, prompt and "
+                f"answer together, but the prompt has {len(prompt)}.",
+                "prompt",
+            )
+        for name, tokens in (
+            ("prompt", prompt),
+            ("output", request.output),
+            ("stop_token_ids", params.stop_token_ids),
+            ("logit_bias", params.logit_bias),
+        ):
+            if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocab_size:
+                raise RequestError(
+                    f"Token ids in {name} must be from 0 to {self.vocab_size - 1}.", name
+                )

@@ -1,0 +1,300 @@
+"""Continuous batching: which tokens each step computes, and who holds the pool's blocks.
+
+There are no prefill and decode phases. In each step, sequences catch their computed tokens up with
+their known ones, within one budget. Three rules keep the queue moving:
+
+- Admission leases every block that the known tokens need, or nothing.
+- A sequence that needs another block takes it from the youngest, so the oldest always advances.
+- No sequence may outgrow the pool, so the oldest also finishes.
+
+Other tenants may use the room that a waiting sequence cannot fit into yet, but give it back as soon
+as that is enough. Nobody is preempted for a waiting sequence unless it then starts.
+
+Admission and preemption come before a sequence's place in the plan, so no plan is ever undone.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+
+from warmkv.engine.errors import RequestError
+from warmkv.engine.kv.block_pool import BlockPool, Lease, NextBlock
+from warmkv.engine.scheduler.request import FinishReason, Request, TokenLimits, Update
+from warmkv.engine.scheduler.sequence import Chunk, ChunkResult, Constraint, Sequence
+from warmkv.engine.scheduler.waiting_queue import WaitingQueue
+
+MAX_REFUSALS = 8  # tenants whose first sequence does not fit, before a step stops looking
+
+
+class Scheduler:
+    """Call `schedule`, run the plan, then `commit` it. One more plan may be made in between."""
+
+    def __init__(
+        self, pool: BlockPool, limits: TokenLimits, *, max_sequences: int, max_step_tokens: int
+    ) -> None:
+        if limits.max_model_len > len(pool.blocks) * pool.block_size:
+            raise ValueError("The pool must hold one sequence of the greatest length.")
+        self.pool = pool
+        self.limits = limits
+        self.max_step_tokens = max_step_tokens
+        # Every running sequence can have at least one token of each step.
+        self.max_sequences = min(max_sequences, max_step_tokens)
+        self.sequences: dict[str, Sequence] = {}  # the waiting and the running, by request id
+        self.waiting = WaitingQueue()
+        self.running: dict[Sequence, Lease] = {}  # oldest admission first
+        self.preemptions = 0
+        self._running_by_tenant: Counter[str] = Counter()
+
+    def add(self, request: Request, constraint: Constraint | None = None) -> None:
+        self.limits.check(request)
+        if request.id in self.sequences:
+            raise RequestError(f"Request {request.id!r} is already in the engine.")
+        sequence = Sequence(request, self.limits, self.pool.block_size, constraint)
+        self.sequences[request.id] = sequence
+        self.waiting.add(sequence)
+
+    def abort(self, request_id: str) -> Update | None:
+        """End a request wherever it is. Returns its last update, unless it had already ended."""
+        sequence = self.sequences.get(request_id)
+        if sequence is None:
+            return None
+        return self._finish(sequence, Update(request_id, sequence.cached_tokens or 0), "abort")
+
+    def schedule(self) -> list[Chunk]:
+        """Plan the next step. An empty plan is an ordinary result."""
+        awaited = self._admit() if len(self.sequences) > len(self.running) else {}
+        plan, prefilling = self._plan_decodes()
+
+        def tokens_to_an_answer(prefill: Chunk) -> int:
+            """Its own, or that of a shorter sequence which waits for its next block."""
+            lacking, block = prefill.stop - prefill.start, self.pool.next_to_publish(prefill.lease)
+            return min(lacking, awaited.get(block, lacking)) if block else lacking
+
+        budget = self.max_step_tokens - len(plan)
+        return plan + _share_budget(prefilling, budget, tokens_to_an_answer)
+
+    def commit(self, plan: list[Chunk], results: list[ChunkResult]) -> list[Update]:
+        """Take in what a step computed."""
+        updates = []
+        for chunk, result in zip(plan, results, strict=True):
+            # A sequence that has ended or been preempted since the plan has lost that lease.
+            if chunk.lease is chunk.sequence.lease and (update := self._advance(chunk, result)):
+                updates.append(update)
+        return updates
+
+    def _admit(self) -> dict[NextBlock, int]:
+        """Start waiting sequences in turn. A tenant's line stops at one that does not fit.
+
+        Returns the blocks that some wait for, each with the fewest tokens that one of those lacks.
+        """
+        admitted: list[Sequence] = []
+        refused: dict[str, Sequence] = {}  # by tenant
+        awaited: dict[NextBlock, int] = {}
+        underway = set(filter(None, map(self.pool.next_to_publish, self.running.values())))
+        victims: list[Sequence] = []
+        counts = self._running_by_tenant
+        for sequence in self.waiting.in_turn(counts, refused.keys(), self.max_sequences):
+            if underway and (block := _needed_block(sequence, underway)):
+                lacking = len(sequence.tokens) - block[0] * self.pool.block_size
+                awaited[block] = min(lacking, awaited.get(block, lacking))
+                continue  # soon a cache hit: a burst on one prefix computes it once
+            if lease := self._start_running(sequence, refused.values()):
+                admitted.append(sequence)
+                if block := self.pool.next_to_publish(lease):
+                    underway.add(block)
+            elif (victims := self._victims_for(sequence)) or len(refused) == MAX_REFUSALS:
+                break
+            else:
+                refused[sequence.request.tenant] = sequence
+        # The queue may change only now that nothing iterates over it.
+        for started in admitted:
+            self.waiting.remove(started, had_turn=True)
+        if victims:
+            self.waiting.remove(sequence, had_turn=True)
+            for victim in victims:
+                self._preempt(victim)
+            lease = self._start_running(sequence, refused.values())
+            assert lease is not None, "the victims were chosen to make room"
+        return awaited
+
+    def _victims_for(self, sequence: Sequence) -> list[Sequence]:
+        """As many of those that must give way as let `sequence` start; none if all are too few."""
+        if not (candidates := self._giving_way_to(sequence)):
+            return []
+        blocks, leases = self._blocks_of(sequence), [self.running[it] for it in candidates]
+        chain, reusable = sequence.chain, sequence.reusable_blocks
+        rooms = self.pool.room_after_releases(chain, reusable, leases, needed=blocks)
+        for count, room in enumerate(rooms, start=1):
+            if room >= blocks + len(self.running) - count:
+                return candidates[:count]
+        return []
+
+    def _giving_way_to(self, sequence: Sequence) -> list[Sequence]:
+        """Those that overtook it, then the busiest tenant's while that would still run more.
+
+        The youngest come first.
+        """
+        counts, tenant = self._running_by_tenant.copy(), sequence.request.tenant
+        if not sequence.overtaken_by and max(counts.values(), default=0) < counts[tenant] + 2:
+            return []
+        overtakers, others = [], defaultdict(list)
+        for other, lease in self.running.items():
+            if lease in sequence.overtaken_by:
+                overtakers.append(other)
+                counts[other.request.tenant] -= 1
+            else:
+                others[other.request.tenant].append(other)
+        sequence.overtaken_by = {self.running[it] for it in overtakers}  # the rest have ended
+        candidates = overtakers[::-1]
+        limit = counts[tenant] + 1
+        while counts[busiest := max(counts, key=counts.__getitem__, default=tenant)] > limit:
+            candidates.append(others[busiest].pop())
+            counts[busiest] -= 1
+        return candidates
+
+    def _plan_decodes(self) -> tuple[list[Chunk], list[Chunk]]:
+        """Chunks for the sequences that lack one token, and the pending prefills of the rest."""
+        decodes: list[Chunk] = []
+        prefills: list[Chunk] = []
+        block_size = self.pool.block_size
+        for sequence, lease in list(self.running.items()):
+            if sequence.lease is None:
+                break  # preempted in this loop, like all that are younger
+            start = sequence.planned
+            lacking = len(sequence.tokens) - start
+            if lacking > 1:
+                prefills.append(Chunk(sequence, lease, start, start + lacking, False))
+                continue
+            if lacking == 0 and start + 1 >= sequence.max_length:
+                continue  # the running step samples its last token
+            if start == len(lease.block_ids) * block_size:
+                # Nobody is preempted for a token that is still being sampled: it may be the last.
+                has_room = self._make_room(lease) if lacking else self.pool.grow(lease)
+                if not has_room:
+                    continue
+            sequence.planned = stop = start + 1
+            decodes.append(Chunk(sequence, lease, start, stop, stop < sequence.max_length))
+        return decodes, prefills
+
+    def _make_room(self, lease: Lease) -> bool:
+        """Grow `lease`, preempting from the youngest on. Those are not in the plan yet."""
+        while not self.pool.grow(lease):
+            victim, victims_lease = next(reversed(self.running.items()))
+            self._preempt(victim)
+            if victims_lease is lease:
+                return False
+        return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop_running(sequence)
+        self.waiting.add(sequence, first=True)
+        self.preemptions += 1
+
+    def _blocks_of(self, sequence: Sequence) -> int:
+        return -(-len(sequence.tokens) // self.pool.block_size)
+
+    def _start_running(self, sequence: Sequence, overtaken: Iterable[Sequence]) -> Lease | None:
+        if len(self.running) == self.max_sequences:
+            return None
+        block_size = self.pool.block_size
+        lease = self.pool.acquire(
+            sequence.chain,
+            blocks=self._blocks_of(sequence),
+            reusable=sequence.reusable_blocks,
+            # Without room for the others' next block, it would be preempted at once.
+            keep_available=len(self.running),
+        )
+        if lease is None:
+            return None
+        sequence.lease = self.running[sequence] = lease
+        sequence.overtaken_by.clear()
+        for other in overtaken:
+            other.overtaken_by.add(lease)
+        sequence.computed = sequence.planned = lease.shared * block_size
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(sequence.computed, len(sequence.request.prompt))
+        self._running_by_tenant[sequence.request.tenant] += 1
+        return lease
+
+    def _stop_running(self, sequence: Sequence, *, discard: bool = False) -> None:
+        """The one way in which blocks go back: on finish, abort, preemption and failure."""
+        self.pool.release(self.running.pop(sequence), discard=discard)
+        sequence.lease = None
+        sequence.computed = sequence.planned = 0
+        counts, tenant = self._running_by_tenant, sequence.request.tenant
+        counts[tenant] -= 1
+        if not counts[tenant]:
+            del counts[tenant]
+
+    def _advance(self, chunk: Chunk, result: ChunkResult) -> Update | None:
+        sequence, token = chunk.sequence, result.token
+        update = Update(sequence.request.id, sequence.cached_tokens or 0)
+        update.error = result.error
+        if result.error is not None and not result.kv_is_sound:
+            return self._finish(sequence, update, "error", discard=True)
+
+        sequence.computed = computed = chunk.stop
+        if computed // self.pool.block_size > chunk.lease.shared:
+            self.pool.publish(chunk.lease, computed)
+        if result.error is not None:
+            return self._finish(sequence, update, "error")
+        if result.prompt_logprobs and sequence.prompt_logprobs is not None:
+            # After a preemption, a chunk may repeat positions that were already gathered.
+            end = chunk.start + len(result.prompt_logprobs)
+            sequence.prompt_logprobs[chunk.start : end] = result.prompt_logprobs
+        if computed < len(sequence.tokens):
+            return None
+
+        update.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
+        if token is None:
+            return self._finish(sequence, update, "length")  # it had no room for an answer
+        update.token, update.logprobs = token, result.logprobs
+        sequence.chain.append(token)
+        if token in sequence.stop_tokens:
+            return self._finish(sequence, update, "stop")
+        if computed + 1 == sequence.max_length:
+            return self._finish(sequence, update, "length")
+        return update
+
+    def _finish(
+        self, sequence: Sequence, update: Update, reason: FinishReason, *, discard: bool = False
+    ) -> Update:
+        if sequence.lease is None:
+            self.waiting.remove(sequence)
+        else:
+            self._stop_running(sequence, discard=discard)
+        del self.sequences[sequence.request.id]
+        update.finish_reason = reason
+        return update
+
+
+def _needed_block(sequence: Sequence, blocks: set[NextBlock]) -> NextBlock | None:
+    reusable, hashes = sequence.reusable_blocks, sequence.chain.hashes
+    return next(
+        ((at, found) for at, found in blocks if at < reusable and hashes[at] == found), None
+    )
+
+
+def _share_budget(
+    prefills: list[Chunk], budget: int, length: Callable[[Chunk], int]
+) -> list[Chunk]:
+    """Cut pending prefills, oldest first in the list, down to `budget` tokens.
+
+    Half is kept for the oldest, so that it finishes. The rest goes to the shortest first, so that
+    a short prompt does not wait for a long one.
+    """
+    if not prefills:
+        return []
+    oldest = prefills[0]
+    reserved = min(oldest.stop - oldest.start, -(-budget // 2))
+    budget -= reserved
+    chunks = []
+    for prefill in sorted(prefills, key=length):
+        head_start = reserved if prefill is oldest else 0
+        extra = min(prefill.stop - prefill.start - head_start, budget)
+        budget -= extra
+        if head_start + extra:
+            sequence = prefill.sequence
+            sequence.planned = stop = prefill.start + head_start + extra
+            samples = stop == prefill.stop and stop < sequence.max_length
+            chunks.append(Chunk(sequence, prefill.lease, prefill.start, stop, samples))
+    return chunks

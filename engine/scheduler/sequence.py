@@ -1,0 +1,99 @@
+"""A request's state inside an engine, and the pieces of work that it is cut into."""
+
+from __future__ import annotations
+
+from array import array
+from dataclasses import dataclass
+from typing import Protocol
+
+from warmkv.engine.kv.block_pool import Lease
+from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.scheduler.request import Request, TokenLimits, TokenLogprobs, reusable_blocks
+
+
+class Constraint(Protocol):
+    """Restricts which token may come next, as a grammar does."""
+
+    def allowed_tokens(self, output: array[int]) -> bytes:
+        """One bit a token, lowest bit first. `output` only ever grows from call to call."""
+
+
+class Sequence:
+    """Only the scheduler writes these fields.
+
+    While a sequence runs, `computed <= planned <= len(tokens)` between steps.
+    """
+
+    __slots__ = (
+        "cached_tokens",
+        "chain",
+        "computed",
+        "constraint",
+        "lease",
+        "max_length",
+        "overtaken_by",
+        "planned",
+        "prompt_logprobs",
+        "reads_history",
+        "request",
+        "stop_tokens",
+        "tokens",
+    )
+
+    def __init__(
+        self, request: Request, limits: TokenLimits, block_size: int, constraint: Constraint | None
+    ) -> None:
+        params = request.params
+        self.request = request
+        self.constraint = constraint
+        self.chain = TokenChain(request.known_tokens(), block_size, request.salt)
+        self.tokens = self.chain.tokens  # the prompt, then the output
+        self.max_length = limits.max_model_len
+        if params.max_tokens is not None:
+            self.max_length = min(self.max_length, len(request.prompt) + params.max_tokens)
+        self.stop_tokens = frozenset(params.stop_token_ids)
+        if not params.ignore_eos:
+            self.stop_tokens |= limits.end_tokens
+        # Whether sampling a token needs the one before it on the host.
+        self.reads_history = params.counts_output or constraint is not None
+
+        self.lease: Lease | None = None  # set exactly while the sequence runs
+        # While it waits for room: who was admitted out of turn, and must give way to it.
+        self.overtaken_by: set[Lease] = set()
+        self.computed = 0  # tokens whose KV is written
+        self.planned = 0  # the same, counting steps that are still running
+        self.cached_tokens: int | None = None  # fixed at the first admission
+        # Those gathered so far; None when they are not wanted, or already delivered.
+        self.prompt_logprobs: list[TokenLogprobs] | None = None
+        if request.scores_prompt:
+            self.prompt_logprobs = []
+
+    @property
+    def reusable_blocks(self) -> int:
+        scored = None if self.prompt_logprobs is None else len(self.prompt_logprobs)
+        return reusable_blocks(len(self.tokens), scored, self.chain.block_size)
+
+
+@dataclass(slots=True)
+class Chunk:
+    """One sequence's part of a step: compute positions `start` to `stop`, maybe sample the next.
+
+    When `start == len(sequence.tokens)`, the step was planned ahead and its one input token is
+    the one that the step before is still sampling.
+    """
+
+    sequence: Sequence
+    lease: Lease
+    start: int
+    stop: int
+    samples: bool
+
+
+@dataclass(slots=True)
+class ChunkResult:
+    token: int | None = None
+    logprobs: TokenLogprobs | None = None
+    # For a sequence that gathers them: of each prompt token that follows a position of the chunk.
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    error: str | None = None
+    kv_is_sound: bool = False  # with an error: it was not the model's, so the blocks stay cached

@@ -1,1 +1,0 @@
-"""Between text and tokens: templates, tokenizing, stop strings, reasoning and tool calls."""

@@ -1,0 +1,229 @@
+"""All that start-up and the runner do differently on a CPU and on a GPU."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from warmkv.engine.defaults import available_cores, available_memory_bytes
+from warmkv.engine.errors import StartupError
+from warmkv.engine.models.spec import ModelSpec
+from warmkv.engine.settings import EngineSettings
+from warmkv.kernels.checks import Shapes
+from warmkv.kernels.interface import Heads, Kernels
+
+if TYPE_CHECKING:
+    from warmkv.kernels.cpu.arithmetic import Arithmetic
+
+logger = logging.getLogger(__name__)
+
+Array = NDArray[Any]
+Region = tuple[slice, ...]
+
+CUDA = torch.device("cuda")
+
+
+class CpuArithmeticError(StartupError):
+    """The integer kernels are wrong on this CPU."""
+
+
+class Device(Protocol):
+    name: str  # for people
+    arithmetic: str  # KV that was computed under another has other bits
+    kernels: Kernels
+    kv_dtype: torch.dtype
+    overlaps: bool  # whether work is only queued, so that the host can prepare the next step
+
+    def check_kernels(self, spec: ModelSpec, page_size: int) -> None:
+        """Raise `StartupError` unless the kernels are right here. The weights are loaded first."""
+
+    def free_bytes(self, run_largest_step: Callable[[], object]) -> int:
+        """What is left for the pool. A step's buffers live as long as the object returned."""
+
+    def decode_sizes(self, max_sequences: int) -> Sequence[int]:
+        """The batch sizes at which decode steps are recorded, rising. Others are padded."""
+
+    def upload(self, array: Array) -> Tensor:
+        """A tensor of the array's values. On a CPU the two share their memory."""
+
+    def refresh(self, tensor: Tensor, array: Array, region: Region) -> None:
+        """Bring part of `tensor`, which is `upload(array)`, up to date."""
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """A tensor on the host, which may be read once a later `fence` has been passed."""
+
+    def fence(self) -> Callable[[], None]:
+        """A function that waits for the work queued so far, and for none that is queued later."""
+
+    def beside_steps(self) -> AbstractContextManager[None]:
+        """Work in this block follows what is queued, delays no later step, and ends with it."""
+
+
+class Cpu:
+    overlaps = False
+
+    def __init__(self, settings: EngineSettings, kernels: Kernels | None = None) -> None:
+        from warmkv.kernels.cpu.arithmetic import Arithmetic
+        from warmkv.kernels.cpu.backend import CpuKernels
+        from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
+
+        threads = settings.threads or available_cores()
+        self.kernels = kernels or CpuKernels(threads, _cpu_arithmetic(settings))
+        arithmetic = getattr(self.kernels, "arithmetic", Arithmetic.FLOAT32)
+        self.name = f"cpu ({threads} threads, {arithmetic.value})"
+        logger.info("Computing in %s, with %s.", arithmetic.value, arithmetic.instructions)
+        self.arithmetic = arithmetic.identity
+        if settings.kv_cache_dtype != "auto":
+            self.kv_dtype: torch.dtype = getattr(torch, settings.kv_cache_dtype)
+        elif arithmetic is Arithmetic.FLOAT32:
+            self.kv_dtype = torch.float16
+        else:
+            self.kv_dtype = INT16_PAIRS
+
+    def check_kernels(self, spec: ModelSpec, page_size: int) -> None:
+        from warmkv.kernels.cpu.backend import CpuKernels
+        from warmkv.kernels.cpu.guard import find_fault
+
+        kernels, shapes = self.kernels, _shapes(spec, page_size)
+        if isinstance(kernels, CpuKernels) and (
+            fault := find_fault(kernels, shapes, self.kv_dtype)
+        ):
+            raise CpuArithmeticError(f"{self.name} failed its start-up check. {fault}")
+
+    def free_bytes(self, run_largest_step: Callable[[], object]) -> int:
+        return available_memory_bytes()
+
+    def decode_sizes(self, max_sequences: int) -> Sequence[int]:
+        return range(1, max_sequences + 1)
+
+    def upload(self, array: Array) -> Tensor:
+        return torch.from_numpy(array)
+
+    def refresh(self, tensor: Tensor, array: Array, region: Region) -> None:
+        pass
+
+    def download(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def fence(self) -> Callable[[], None]:
+        return lambda: None
+
+    def beside_steps(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class Gpu:
+    """Steps' copies and kernels share one stream, so each sees all that the one before has done.
+
+    Every copy goes through torch's pool of pinned buffers, since one from pageable memory waits for
+    the stream. The pool hands a buffer out again only when the copy that used it has run, so no
+    step can overwrite the inputs of one in flight.
+    """
+
+    overlaps = True
+
+    def __init__(self, settings: EngineSettings, kernels: Kernels | None = None) -> None:
+        if not torch.cuda.is_available():
+            raise StartupError(
+                f"Setting 'device' is cuda, but torch {torch.__version__} sees no GPU. "
+                "Check the driver and CUDA_VISIBLE_DEVICES, and that torch is a CUDA build."
+            )
+        card = torch.cuda.get_device_name()
+        if torch.cuda.get_device_capability() < (8, 0):
+            raise StartupError(
+                f"{card} is too old: the kernels need compute capability 8.0 (Ampere) or newer. "
+                "Set 'device' to cpu."
+            )
+        details = f"{settings.dtype}, {settings.attention_backend} attention"
+        self.name = f"{card} ({details}{', exact' if settings.exact else ''})"
+        self.arithmetic: str = settings.dtype
+        self.kernels = kernels or _cuda_kernels(settings)
+        self.kv_dtype = self.kernels.dtype
+        self._side_stream = torch.cuda.Stream()
+
+    def check_kernels(self, spec: ModelSpec, page_size: int) -> None:
+        from warmkv.kernels.cuda.backend import CudaKernels
+        from warmkv.kernels.cuda.guard import find_fault
+
+        shapes = _shapes(spec, page_size)
+        if isinstance(self.kernels, CudaKernels) and (fault := find_fault(self.kernels, shapes)):
+            raise StartupError(f"{self.name} failed its start-up check. {fault}")
+
+    def free_bytes(self, run_largest_step: Callable[[], object]) -> int:
+        """Asks the driver, which also counts loaded kernels, cuBLAS and other processes."""
+        torch.cuda.empty_cache()
+        buffers = run_largest_step()
+        free, _ = torch.cuda.mem_get_info()  # torch's cache still holds the step's temporaries
+        del buffers
+        torch.cuda.empty_cache()
+        return free
+
+    def decode_sizes(self, max_sequences: int) -> Sequence[int]:
+        """1, 2, 4, then multiples of 8, and from 64 on four sizes to each doubling."""
+        sizes, size = [], 1
+        while size < max_sequences:
+            sizes.append(size)
+            size += max(min(size, 8), 2 ** size.bit_length() // 8)
+        return [*sizes, max_sequences]
+
+    def upload(self, array: Array) -> Tensor:
+        pinned = torch.from_numpy(np.ascontiguousarray(array)).pin_memory()
+        return pinned.to(self.kernels.device, non_blocking=True)
+
+    def refresh(self, tensor: Tensor, array: Array, region: Region) -> None:
+        tensor[region].copy_(self.upload(array[region]))
+
+    def download(self, tensor: Tensor) -> Tensor:
+        return tensor.to("cpu", non_blocking=True)  # torch takes a pinned buffer for this
+
+    def fence(self) -> Callable[[], None]:
+        event = torch.cuda.Event(blocking=True)  # sleeps, and leaves the core to other threads
+        event.record()
+        return event.synchronize
+
+    @contextmanager
+    def beside_steps(self) -> Iterator[None]:
+        self._side_stream.wait_stream(torch.cuda.default_stream())
+        try:
+            with torch.cuda.stream(self._side_stream):
+                yield
+        finally:
+            self._side_stream.synchronize()
+
+
+def _shapes(spec: ModelSpec, page_size: int) -> Shapes:
+    heads = Heads(spec.query_heads, spec.kv_heads, spec.head_size)
+    return Shapes(spec.hidden_size, heads, page_size, bool(spec.window), spec.qk_norm)
+
+
+def _cpu_arithmetic(settings: EngineSettings) -> "Arithmetic":
+    from warmkv.kernels.cpu.arithmetic import Arithmetic, fastest
+
+    if settings.compute_dtype == "float32":
+        return Arithmetic.FLOAT32
+    chosen = fastest(
+        allows_int8=settings.quantization == "w8a8" and settings.compute_dtype == "auto"
+    )
+    if settings.compute_dtype == "int16" and chosen is Arithmetic.FLOAT32:
+        raise StartupError(
+            "Setting 'compute_dtype' is int16, which needs an x86-64 CPU with AVX2. Set it to auto."
+        )
+    return chosen
+
+
+def _cuda_kernels(settings: EngineSettings) -> Kernels:
+    from warmkv.kernels.cuda.backend import CudaKernels
+
+    flash = settings.attention_backend == "flash-attn"
+    try:
+        return CudaKernels(CUDA, getattr(torch, settings.dtype), flash=flash, exact=settings.exact)
+    except ImportError as error:
+        raise StartupError(
+            f"The attention backend is flash-attn, which cannot be imported here: {error}. "
+            "Install flash-attn on every GPU node, or set 'attention_backend' to triton."
+        ) from error

@@ -1,0 +1,55 @@
+"""The pool's memory. Block `i` of the pool is page `i` of every layer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from warmkv.engine.worker.devices import Device
+from warmkv.kernels.interface import Pages
+
+
+@dataclass(frozen=True)
+class CacheFormat:
+    """Two engines of one model can exchange blocks when their formats are equal."""
+
+    layers: int
+    block_size: int
+    key_shape: tuple[int, ...]  # of one page
+    value_shape: tuple[int, ...]
+    dtype: torch.dtype
+    arithmetic: str  # as `Device` has it
+
+    @property
+    def block_bytes(self) -> int:
+        elements = math.prod(self.key_shape) + math.prod(self.value_shape)
+        return self.layers * elements * self.dtype.itemsize
+
+
+class KVCache:
+    def __init__(self, form: CacheFormat, blocks: int, device: Device) -> None:
+        self.format = form
+        self._device = device
+        self.spare_page = blocks  # in no block, for rows whose KV nobody wants
+        self.keys, self.values = (
+            device.kernels.allocate((form.layers, blocks + 1, *shape), form.dtype)
+            for shape in (form.key_shape, form.value_shape)
+        )
+        self.layers = [
+            Pages(keys, values, form.block_size)
+            for keys, values in zip(self.keys, self.values, strict=True)
+        ]
+
+    def read(self, block_ids: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Copy blocks' keys and values to the host, each `[layers, blocks, ...]`."""
+        with self._device.beside_steps():
+            pages = torch.tensor(block_ids, device=self.keys.device)
+            return self.keys.index_select(1, pages).cpu(), self.values.index_select(1, pages).cpu()
+
+    def write(self, block_ids: Sequence[int], keys: Tensor, values: Tensor) -> None:
+        pages = list(block_ids)
+        with self._device.beside_steps():
+            self.keys[:, pages] = keys.to(self.keys.device)
+            self.values[:, pages] = values.to(self.values.device)

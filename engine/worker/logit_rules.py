@@ -1,0 +1,119 @@
+"""Requests' own changes to their logits: biases, penalties and masks. All are elementwise.
+
+The host gathers each kind over the whole batch, so the number of device operations does not grow
+with it, and none of them reads a result back.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warmkv.engine.scheduler.sequence import Chunk, Sequence
+from warmkv.engine.worker.devices import Array, Device
+from warmkv.engine.worker.history import History
+
+_BITS = 1 << np.arange(8, dtype=np.uint8)
+
+
+class _Entries:
+    """A number for each of some logits."""
+
+    def __init__(self) -> None:
+        self.parts: list[tuple[int, Array, Array]] = []
+
+    def add(self, row: int, tokens: Collection[int] | Array, numbers: Any) -> None:
+        if len(tokens):
+            ids = np.array(tokens, np.int64)
+            self.parts.append((row, ids, np.full(len(ids), numbers, np.float32)))
+
+    def upload(self, device: Device, vocab_size: int) -> tuple[Tensor, Tensor]:
+        """Indices into the flattened logits, and their numbers."""
+        indices = np.concatenate([row * vocab_size + ids for row, ids, _ in self.parts])
+        numbers = np.concatenate([numbers for _, _, numbers in self.parts])
+        return device.upload(indices), device.upload(numbers)
+
+
+class LogitRules:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._histories: dict[Sequence, History] = {}  # of those with a penalty in the last draw
+
+    def apply(self, logits: Tensor, chunks: list[Chunk], last_tokens: Tensor) -> dict[int, str]:
+        """Change, in place, the rows from which `chunks` sample. Returns errors by row.
+
+        `last_tokens` has each chunk's last input, which the host lacks in a step planned ahead.
+        """
+        earlier, self._histories = self._histories, {}
+        biases, repeats, last_repeats, penalties, bans = (_Entries() for _ in range(5))
+        masks: dict[int, bytes] = {}
+        errors: dict[int, str] = {}
+        for row, chunk in enumerate(chunks):
+            sequence = chunk.sequence
+            params, prompt_length = sequence.request.params, len(sequence.request.prompt)
+            if params.logit_bias:
+                biases.add(row, list(params.logit_bias), list(params.logit_bias.values()))
+            if params.repetition_penalty != 1 or params.counts_output:
+                history = self._histories[sequence] = earlier.get(sequence) or History(sequence)
+                history.catch_up()
+                if params.repetition_penalty != 1:
+                    repeats.add(row, history.distinct, params.repetition_penalty)
+                    last_repeats.add(row, [0], params.repetition_penalty)
+                if params.counts_output:
+                    counts = np.array(list(history.generated.values()))
+                    penalty = params.presence_penalty + params.frequency_penalty * counts
+                    penalties.add(row, list(history.generated), -penalty)
+            if sequence.constraint is not None:
+                try:
+                    masks[row] = sequence.constraint.allowed_tokens(sequence.tokens[prompt_length:])
+                except ValueError as error:
+                    errors[row] = str(error)
+            elif chunk.stop - prompt_length < params.min_tokens:
+                # Not under a grammar, which may leave nothing but an end token.
+                bans.add(row, list(sequence.stop_tokens), -np.inf)
+
+        _add(self._device, logits, biases)
+        _penalize_repeats(self._device, logits, repeats, last_repeats, last_tokens)
+        _add(self._device, logits, penalties)
+        _add(self._device, logits, bans)
+        if masks:
+            _mask(self._device, logits, masks)
+        return errors
+
+
+def _add(device: Device, logits: Tensor, entries: _Entries) -> None:
+    if entries.parts:
+        indices, numbers = entries.upload(device, logits.shape[1])
+        flat = logits.view(-1)
+        flat.index_copy_(0, indices, flat.index_select(0, indices) + numbers)
+
+
+def _penalize_repeats(
+    device: Device, logits: Tensor, known: _Entries, last: _Entries, last_tokens: Tensor
+) -> None:
+    """`last` has token 0 in the place of each row's last token, which only the device knows.
+
+    If that token is also in `known`, the same value is written twice.
+    """
+    if known.parts:
+        flat, vocab_size = logits.view(-1), logits.shape[1]
+        indices, factors = known.upload(device, vocab_size)
+        row_starts, row_factors = last.upload(device, vocab_size)
+        last_indices = row_starts + last_tokens.index_select(0, row_starts // vocab_size)
+        indices, factors = torch.cat([indices, last_indices]), torch.cat([factors, row_factors])
+        values = flat.index_select(0, indices)
+        flat.index_copy_(0, indices, torch.where(values > 0, values / factors, values * factors))
+
+
+def _mask(device: Device, logits: Tensor, masks: dict[int, bytes]) -> None:
+    """The masks travel as bits, and are unpacked on the device."""
+    vocab_size = logits.shape[1]
+    width = -(-vocab_size // 8)
+    # A model may have more or fewer rows than its tokenizer has tokens.
+    joined = bytearray().join(mask[:width].ljust(width, b"\0") for mask in masks.values())
+    packed = device.upload(np.frombuffer(joined, np.uint8)).view(len(masks), width, 1)
+    banned = ((packed & device.upload(_BITS)) == 0).flatten(1)[:, :vocab_size]
+    rows = device.upload(np.array(list(masks), np.int64))
+    logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(banned, -torch.inf))

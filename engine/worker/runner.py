@@ -1,0 +1,181 @@
+"""Runs a step plan on a device.
+
+`launch` only queues work and reads nothing back. The function that it returns waits once, for the
+whole step, and then reads the results. On a CPU the work is simply done by then.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import lru_cache, partial
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warmkv.engine.engine import DeviceLostError, PendingResults
+from warmkv.engine.models.decoder import Decoder
+from warmkv.engine.scheduler.sequence import Chunk, ChunkResult
+from warmkv.engine.worker.devices import Device
+from warmkv.engine.worker.inputs import StepInputs
+from warmkv.engine.worker.kv_cache import KVCache
+from warmkv.engine.worker.sampler import NOT_FINITE, PendingScores, Sampler
+
+KEPT_MIXED_STEPS = 32  # shapes recur: a whole budget of prefill, or the last block of a prompt
+
+
+class Runner:
+    def __init__(
+        self, decoder: Decoder, cache: KVCache, device: Device, max_sequences: int, max_length: int
+    ) -> None:
+        self.decoder = decoder
+        self.cache = cache
+        self.overlaps = device.overlaps
+        self._kernels = kernels = decoder.kernels
+        self._device = device
+        max_pages = -(-max_length // cache.format.block_size)
+        self._inputs = StepInputs(
+            device, len(decoder.hidden), max_sequences, max_pages, cache.spare_page
+        )
+        self._logits = torch.empty(
+            max_sequences, decoder.spec.vocab_size, dtype=torch.float32, device=kernels.device
+        )
+        self._sampler = Sampler(kernels, device, max_sequences)
+        self._sampled_rows: dict[str, int] = {}  # by request id, in the step last launched
+        self._decode_sizes = device.decode_sizes(max_sequences)
+        self._decode_steps: dict[int, Callable[[], None]] = {}  # recorded, by batch size
+        inputs = self._inputs
+
+        # Nothing that is kept may refer to the runner, or only the collector could free the pool.
+        @lru_cache(KEPT_MIXED_STEPS)
+        def mixed_step(tokens: int, chunks: int, longest: int, kv_only: bool) -> Callable[[], None]:
+            batch = inputs.batch(tokens, chunks, longest)
+            return kernels.prepare(partial(decoder.forward, batch, cache.layers, kv_only=kv_only))
+
+        self._mixed_step = mixed_step
+
+    def record_decode_steps(self) -> None:
+        """Record every size now, for a device where that is too slow to do at first use."""
+        for size in reversed(self._decode_sizes):  # the smaller fit in the largest's temporaries
+            self._inputs.load([], size)
+            self._decode_step(size)
+
+    def launch(self, plan: list[Chunk]) -> PendingResults:
+        only_decodes = all(
+            chunk.stop - chunk.start == 1
+            and chunk.samples
+            and chunk.sequence.prompt_logprobs is None
+            for chunk in plan
+        )
+        try:
+            read = self._decode(plan) if only_decodes else self._run_mixed(plan)
+            fence = self._device.fence()
+        except RuntimeError:
+            # Triton and cuBLAS report a lost device like any other error. A lost one cannot wait.
+            _expect_device(lambda: self._device.fence()())
+            raise
+
+        def wait() -> list[ChunkResult]:
+            _expect_device(fence)
+            return read()
+
+        return wait
+
+    def _decode(self, plan: list[Chunk]) -> PendingResults:
+        size = self._decode_sizes[bisect_left(self._decode_sizes, len(plan))]
+        self._load(plan, size)
+        self._decode_step(size)()
+        return self._sampler.sample(self._logits[: len(plan)], plan, self._inputs.token_ids)
+
+    def _decode_step(self, size: int) -> Callable[[], None]:
+        if size not in self._decode_steps:
+            decoder, layers, logits = self.decoder, self.cache.layers, self._logits[:size]
+            batch = self._inputs.batch(size, size, 1)
+
+            def step() -> None:
+                decoder.forward(batch, layers)
+                decoder.head.multiply(logits, decoder.hidden[:size])
+
+            self._decode_steps[size] = self._kernels.record(step)
+        return self._decode_steps[size]
+
+    def _run_mixed(self, plan: list[Chunk]) -> PendingResults:
+        lengths = [chunk.stop - chunk.start for chunk in plan]
+        ends = list(accumulate(lengths))
+        self._load(plan, len(plan))
+        kv_only = not any(it.samples or it.sequence.prompt_logprobs is not None for it in plan)
+        self._mixed_step(ends[-1], len(plan), max(lengths), kv_only)()
+
+        hidden = self.decoder.hidden
+        drawn: PendingResults = list
+        if sampling := [index for index, chunk in enumerate(plan) if chunk.samples]:
+            last_rows = self._upload([ends[index] - 1 for index in sampling])
+            logits = self._project(hidden.index_select(0, last_rows))
+            last_tokens = self._inputs.token_ids.index_select(0, last_rows)
+            drawn = self._sampler.sample(logits, [plan[index] for index in sampling], last_tokens)
+        scored = {
+            index: self._score_prompt(chunk, hidden[ends[index] - lengths[index] : ends[index]])
+            for index, chunk in enumerate(plan)
+            if chunk.sequence.prompt_logprobs is not None
+        }
+
+        def read() -> list[ChunkResult]:
+            results = [ChunkResult() for _ in lengths]
+            for index, result in zip(sampling, drawn(), strict=True):
+                results[index] = result
+            for index, pieces in scored.items():
+                results[index].prompt_logprobs = scores = [s for piece in pieces for s in piece()]
+                if not all(math.isfinite(entry.logprob) for entry in scores):
+                    results[index].error, results[index].kv_is_sound = NOT_FINITE, False
+            return results
+
+        return read
+
+    def _load(self, plan: list[Chunk], sequences: int) -> None:
+        self._inputs.load(plan, sequences)
+        if self.overlaps:
+            self._feed_sampled_tokens(plan)
+            sampling = (chunk.sequence.request.id for chunk in plan if chunk.samples)
+            self._sampled_rows = {request_id: row for row, request_id in enumerate(sampling)}
+
+    def _feed_sampled_tokens(self, plan: list[Chunk]) -> None:
+        """Give chunks that were planned ahead their input, which the host does not have yet."""
+        ends = accumulate(chunk.stop - chunk.start for chunk in plan)
+        moves = [
+            (self._sampled_rows[chunk.sequence.request.id], end - 1)
+            for chunk, end in zip(plan, ends, strict=True)
+            if chunk.start == len(chunk.sequence.tokens)
+        ]
+        if moves:
+            rows, places = self._device.upload(np.array(moves, np.int64).T)
+            tokens = self._sampler.tokens.index_select(0, rows)
+            # A failed row holds no token. What is computed from this stand-in is dropped.
+            tokens.clamp_(max=self.decoder.spec.vocab_size - 1)
+            self._inputs.token_ids.index_copy_(0, places, tokens)
+
+    def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> list[PendingScores]:
+        request, most_rows = chunk.sequence.request, len(self._logits)
+        following = request.prompt[chunk.start + 1 : chunk.stop + 1].tolist()
+        pieces = []
+        for first in range(0, len(following), most_rows):
+            tokens = self._upload(following[first : first + most_rows])
+            logits = self._project(hidden[first : first + len(tokens)])
+            alternatives = [request.params.prompt_logprobs or 0] * len(tokens)
+            pieces.append(self._sampler.score(logits, tokens, alternatives))
+        return pieces
+
+    def _project(self, hidden: Tensor) -> Tensor:
+        logits = self._logits[: len(hidden)]
+        self.decoder.head.multiply(logits, hidden)
+        return logits
+
+    def _upload(self, indices: list[int]) -> Tensor:
+        return self._device.upload(np.array(indices, np.int64))
+
+
+def _expect_device(wait: Callable[[], None]) -> None:
+    try:
+        wait()
+    except RuntimeError as error:
+        raise DeviceLostError(str(error)) from error

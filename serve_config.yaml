@@ -1,4 +1,4 @@
-# serve run serve_config.yaml
+# serve run serve_config.yaml, or on one machine: warmkv serve --config serve_config.yaml
 # The same file serves a laptop and a GPU cluster. docs/settings.md lists every setting.
 
 http_options:
@@ -24,6 +24,7 @@ controller_options:
 
 logging_config:
   enable_access_log: false
+  log_level: WARNING  # of Ray Serve's own lines
 
 applications:
   - name: warmkv

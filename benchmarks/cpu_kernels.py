@@ -13,7 +13,7 @@ import torch
 from warmkv.engine.defaults import available_cores
 from warmkv.kernels.cpu.arithmetic import Arithmetic, fastest
 from warmkv.kernels.cpu.backend import CpuKernels
-from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
+from warmkv.kernels.cpu.integer.blocks import INT16_PAIRS
 from warmkv.kernels.cpu.memory import Arena
 from warmkv.kernels.cpu.native import Pointer, Tile, inline, prefetch
 from warmkv.kernels.cpu.program import Kernel, Program
@@ -22,13 +22,13 @@ from warmkv.kernels.cpu.target import CPU_NAME, HALF, LANES, TILE_ROWS
 from warmkv.kernels.cpu.tile import add_outer_product, store_tile, tiled
 from warmkv.kernels.cpu.vector import splat
 from warmkv.kernels.cpu.workers import Workers
-from warmkv.kernels.interface import Batch, Heads, Pages, Rotation
+from warmkv.kernels.interface import Batch, Heads, KVBlocks, Rotation
 from warmkv.kernels.weights import Quantized, Weight
 
 STREAMED_BYTES = 256 << 20  # more than a processor's caches hold, as a model's weights are
 SHAPES = [(960, 576), (576, 1536), (4096, 4096)]  # outputs, inputs
 FORMATS = ["bfloat16", "float16", "float32", "int8", "w8a8", "int4"]
-PAGE_SIZE = 16
+BLOCK_SIZE = 16
 
 
 class Limits(NamedTuple):
@@ -130,14 +130,14 @@ def time_linear(kernels: CpuKernels, form: str, outputs: int, inputs: int, limit
 def time_attention(
     kernels: CpuKernels, sequences: int, tokens: int, context: int, limits: Limits
 ) -> None:
-    heads, count = Heads(query=9, kv=3, size=64), sequences * context // PAGE_SIZE
+    heads, count = Heads(query=9, kv=3, size=64), sequences * context // BLOCK_SIZE
     width = (heads.query + 2 * heads.kv) * heads.size
     dtype = torch.float16 if kernels.arithmetic is Arithmetic.FLOAT32 else INT16_PAIRS
-    shapes = kernels.page_shapes(heads, PAGE_SIZE, dtype)
+    shapes = kernels.block_shapes(heads, BLOCK_SIZE, dtype)
     keys, values = (kernels.allocate((30, count, *shape), dtype) for shape in shapes)
-    layers = [Pages(*pair, PAGE_SIZE) for pair in zip(keys, values, strict=True)]
+    layers = [KVBlocks(*pair, BLOCK_SIZE) for pair in zip(keys, values, strict=True)]
     size = keys[0].nbytes + values[0].nbytes
-    page_table = torch.randperm(count).view(sequences, -1).int()
+    block_table = torch.randperm(count).view(sequences, -1).int()
 
     def last(tokens: int) -> Batch:
         return Batch(
@@ -145,21 +145,21 @@ def time_attention(
             positions=torch.arange(context - tokens, context).repeat(sequences).int(),
             sequence_ids=torch.arange(sequences).repeat_interleave(tokens).int(),
             query_starts=torch.arange(sequences + 1).int() * tokens,
-            page_table=page_table,
+            block_table=block_table,
             longest_query=tokens,
         )
 
     rotation = Rotation(torch.rand(context, heads.size))
-    for pages in layers:
+    for blocks in layers:
         prompts = torch.randn(sequences * context, width)
-        kernels.rotate_and_store(prompts, heads, rotation, pages, last(context))
+        kernels.rotate_and_store(prompts, heads, rotation, blocks, last(context))
     batch = last(tokens)
     qkv = torch.randn(sequences * tokens, width)
     out = torch.empty(sequences * tokens, heads.query * heads.size)
 
     def attend() -> None:
-        for pages in layers:
-            kernels.attend(out, qkv, heads, pages, batch, None)
+        for blocks in layers:
+            kernels.attend(out, qkv, heads, blocks, batch, None)
 
     seconds = best_seconds(kernels.record(attend), 7) / len(layers)
     flops = 4 * out.numel() * (context - (tokens - 1) / 2)

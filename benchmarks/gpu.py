@@ -2,7 +2,7 @@
 
 It needs no Ray and no download. For random weights in real models' shapes it starts an engine,
 which checks each kernel; compares graphs with eager steps; and times whole engine steps against the
-card's measured bandwidth and matrix rate. It exits with 1 if a check fails.
+GPU's measured bandwidth and matrix rate. It exits with 1 if a check fails.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warmkv.engine.defaults import settle
+from warmkv.engine.defaults import resolve
 from warmkv.engine.engine import Engine
 from warmkv.engine.models.checkpoint import Checkpoint
 from warmkv.engine.models.spec import ModelSpec
@@ -131,14 +131,14 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
 
 
 def measure_ceilings(side: int = 8192) -> Ceilings:
-    """A 2 GiB copy, counting bytes read and written, and a square product of random bfloat16."""
+    """A 2 GiB copy, counting bytes read and written, and a square matmul of random bfloat16."""
     source, target = torch.randn(2, 16 * side, side, dtype=torch.bfloat16, device=devices.CUDA)
     left, right, out = source[:side], source[side : 2 * side], target[:side]
-    copy_s, product_s = (
+    copy_s, matmul_s = (
         min(seconds(work, 10) for _ in range(3))
         for work in (lambda: target.copy_(source), lambda: torch.mm(left, right.T, out=out))
     )
-    return Ceilings(2 * source.nbytes / copy_s, 2 * side**3 / product_s)
+    return Ceilings(2 * source.nbytes / copy_s, 2 * side**3 / matmul_s)
 
 
 def add_requests(engine: Engine, batch: int, length: int, params: SamplingParams) -> list[str]:
@@ -207,7 +207,7 @@ def report(
     )
     for batch, length in LOADS:
         blocks = batch * -(-(length + 4 * DECODE_STEPS) // form.block_size)
-        if blocks > len(engine.scheduler.pool.blocks):
+        if blocks > engine.kv.num_blocks:
             print(f"{batch:5} {length:7} | does not fit in the pool")
             continue
         attention = spec.layers * spec.query_heads * spec.head_size * length**2  # causal: half
@@ -227,7 +227,7 @@ def report(
 
 
 def benchmark(run: Run, settings: EngineSettings, ceilings: Ceilings) -> None:
-    settings = settle(dataclasses.replace(settings, exact=run.exact), run.spec, "cuda")
+    settings = resolve(dataclasses.replace(settings, exact=run.exact), run.spec, "cuda")
     flash, dtype = settings.attention_backend == "flash-attn", getattr(torch, settings.dtype)
     kernels = SwitchableKernels(devices.CUDA, dtype, flash=flash, exact=run.exact)
     weights, start = RandomWeights(run.spec, run.bits), time.perf_counter()
@@ -253,13 +253,13 @@ def main() -> int:
     )
     ceilings, failed = measure_ceilings(), False
     print(f"Copy: {ceilings.bytes_per_s / 1e9:.0f} GB/s.", end=" ")
-    print(f"Matrix product: {ceilings.flops_per_s / 1e12:.0f} TFLOP/s.")
+    print(f"Matrix multiplication: {ceilings.flops_per_s / 1e12:.0f} TFLOP/s.")
     for name in arguments.runs:
         gc.collect()
         torch.cuda.empty_cache()
         try:
             benchmark(RUNS[name], settings, ceilings)
-        except Exception:  # time on a card is scarce, so the other runs go on
+        except Exception:  # time on a GPU is scarce, so the other runs go on
             traceback.print_exc()
             failed = True
     return int(failed)

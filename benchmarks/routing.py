@@ -14,8 +14,7 @@ from statistics import median, quantiles
 from warmkv.deployments.routing.report import Reporter
 from warmkv.deployments.routing.routing import Router
 from warmkv.deployments.routing.summary import CacheSummary
-from warmkv.deployments.routing.transfers import CachedPrefixes
-from warmkv.engine.kv.block_pool import BlockPool
+from warmkv.engine.kv.manager import KVCacheManager
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.scheduler.request import TokenLimits
 from warmkv.engine.scheduler.scheduler import Scheduler
@@ -33,14 +32,14 @@ def tokens(count: int) -> array:
     return array("i", _random.randbytes(4 * count))
 
 
-def full_pool() -> BlockPool:
-    pool = BlockPool(POOL_BLOCKS, BLOCK_SIZE)
-    while pool.counts().free:
+def full_pool() -> KVCacheManager:
+    pool = KVCacheManager(POOL_BLOCKS, BLOCK_SIZE)
+    while pool.stats().free:
         chain = TokenChain(tokens(256 * BLOCK_SIZE), BLOCK_SIZE)
-        lease = pool.acquire(chain, blocks=256, reusable=0)
+        lease = pool.allocate(chain, blocks=256, reusable=0)
         assert lease is not None
-        pool.publish(lease, len(chain.tokens))
-        pool.release(lease)
+        pool.commit(lease, len(chain.tokens))
+        pool.trim(lease)
     return pool
 
 
@@ -62,7 +61,9 @@ def main() -> None:
     chain, report = TokenChain(prompt, BLOCK_SIZE), reporter.report()
     # Each replica holds a different part of the prompt, and all placements share some of it.
     reports = {
-        str(index): replace(report, summary=CacheSummary.of(pool.index, chain.hashes[: 31 * index]))
+        str(index): replace(
+            report, summary=CacheSummary.of(pool.hashes, chain.hashes[: 31 * index])
+        )
         for index in range(REPLICAS)
     }
     router = Router(seed=0)
@@ -80,7 +81,7 @@ def main() -> None:
     show(f"Route {PROMPT_TOKENS:,} tokens over {REPLICAS} replicas", decide, 1000)
     show("Hash that prompt", lambda: TokenChain(prompt, BLOCK_SIZE), 200)
     show(f"Make a report ({len(pickle.dumps(report)):,} bytes)", reporter.report, 100)
-    show("Snapshot the prefixes for a hand-off", lambda: CachedPrefixes(pool), 40)
+    show("Snapshot the prefixes for a hand-off", pool.prefixes, 40)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ import psutil
 from warmkv.engine.audit import audit
 from warmkv.engine.engine import Engine, PendingResults
 from warmkv.engine.frontend.step_loop import AUDIT_WINDOW_BLOCKS
-from warmkv.engine.kv.block_pool import BlockPool
+from warmkv.engine.kv.manager import KVCacheManager
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.scheduler.request import Request, TokenLimits
 from warmkv.engine.scheduler.sampling_params import SamplingParams
@@ -53,23 +53,23 @@ def add(engine: Engine, prompt: array, params: SamplingParams, tenant: str = "")
 
 
 def empty_engine(pool_tokens: int) -> Engine:
-    pool = BlockPool(pool_tokens // BLOCK_SIZE, BLOCK_SIZE)
+    pool = KVCacheManager(pool_tokens // BLOCK_SIZE, BLOCK_SIZE)
     limits = TokenLimits(VOCAB_SIZE, len(_corpus))
     return Engine(Scheduler(pool, limits, max_sequences=SEQUENCES, max_step_tokens=8192), NoModel())
 
 
-def cache_prompt(pool: BlockPool, chain: TokenChain) -> None:
-    lease = pool.acquire(chain, blocks=len(chain.hashes), reusable=0)
+def cache_prompt(pool: KVCacheManager, chain: TokenChain) -> None:
+    lease = pool.allocate(chain, blocks=len(chain.hashes), reusable=0)
     assert lease
-    pool.publish(lease, len(chain.tokens))
-    pool.release(lease)
+    pool.commit(lease, len(chain.tokens))
+    pool.trim(lease)
 
 
 def full_engine(pool_tokens: int) -> Engine:
     """No block is free, so that each one taken is evicted first."""
     engine = empty_engine(pool_tokens)
-    while engine.scheduler.pool.free:
-        cache_prompt(engine.scheduler.pool, TokenChain(new_prompt(1024), BLOCK_SIZE))
+    while engine.kv.stats().free:
+        cache_prompt(engine.kv, TokenChain(new_prompt(1024), BLOCK_SIZE))
     return engine
 
 
@@ -115,7 +115,7 @@ def measure_steps() -> None:
 def measure_pool() -> None:
     print("Evicting, taking, indexing and returning one block; median microseconds")
     for pool_tokens in (2**14, 2**18, 2**22):
-        pool = full_engine(pool_tokens).scheduler.pool
+        pool = full_engine(pool_tokens).kv
         chains = [TokenChain(new_prompt(64 * BLOCK_SIZE), BLOCK_SIZE) for _ in range(300)]
         each = median(seconds(cache_prompt, pool, chain) for chain in chains) / 64
         print(f"  pool {pool_tokens:>9,}  {each * 1e6:.2f}")
@@ -130,7 +130,7 @@ def measure_audit() -> None:
         "256 share 7,000 tokens": start_decoding(full_engine(2**20), 100, shared=7000),
     }
     for name, engine in engines.items():
-        starts = range(0, len(engine.scheduler.pool.blocks), AUDIT_WINDOW_BLOCKS)
+        starts = range(0, engine.kv.num_blocks, AUDIT_WINDOW_BLOCKS)
         pauses = [seconds(audit, engine, range(at, at + AUDIT_WINDOW_BLOCKS)) for at in starts]
         print(
             f"  {name:<24} median {median(pauses) * 1e3:.1f}  longest {max(pauses) * 1e3:.1f}"

@@ -10,11 +10,12 @@ import time
 import ray
 
 from warmkv.cli.flags import add_setting_flags, given_settings
+from warmkv.deployments.ray_compat import SERVE_NAMESPACE
 from warmkv.deployments.replica.block_copier import BlockCopier
 from warmkv.deployments.replica.transfers import Transfers
 from warmkv.deployments.routing.report import Reporter
 from warmkv.deployments.settings import ServerSettings
-from warmkv.deployments.side_channel import SERVE_NAMESPACE, SideChannel
+from warmkv.deployments.side_channel import SideChannel
 from warmkv.engine.engine import Engine
 from warmkv.engine.frontend.step_loop import EngineLoop
 from warmkv.engine.kv.token_chain import TokenChain
@@ -31,9 +32,11 @@ class Peer:
     async def start(self, settings: ServerSettings, spec: ModelSpec) -> None:
         loaded = load_engine(settings, spec)
         self.loop = EngineLoop(loaded.engine, print, print)
-        self.copier = BlockCopier(self.loop, loaded.cache, settings, spec)
+        self.copier = BlockCopier(self.loop, loaded.cache)
         reporter = Reporter(loaded.engine.scheduler, time.monotonic())
-        self.transfers = Transfers(settings, SideChannel(self), self.loop, self.copier, reporter)
+        self.transfers = Transfers(
+            settings, SideChannel(), self.copier, reporter, loaded.fingerprint()
+        )
 
     async def hand_off(self, receiver: str) -> tuple[int, float]:
         """The bytes that moved, and the seconds that they took."""
@@ -48,9 +51,9 @@ def cache_new_prefixes(engine: Engine) -> None:
     """Their blocks keep whatever they held: a copy takes as long for any numbers."""
     for _ in range(PREFIXES):
         tokens = random.choices(range(1000), k=PREFIX_TOKENS)
-        lease = engine.begin_import(TokenChain(tokens, engine.scheduler.pool.block_size))
+        lease = engine.begin_import(TokenChain(tokens, engine.kv.block_size))
         assert lease is not None
-        engine.end_transfer(lease, written=True)
+        engine.kv.end_transfer(lease, written=True)
 
 
 def main() -> None:

@@ -9,10 +9,10 @@ from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouter
 from ray.serve.exceptions import RayServeException
 
 from warmkv.deployments.autoscaling import SaturationPolicy
-from warmkv.deployments.controller import ENGINE, INGRESS, reserved_cpus
 from warmkv.deployments.imports import read_spec_without_torch
 from warmkv.deployments.ingress.deployment import Ingress
 from warmkv.deployments.ingress.router import PrefixRouter
+from warmkv.deployments.ray_compat import ENGINE, INGRESS, reserved_cpus
 from warmkv.deployments.replica.deployment import Replica
 from warmkv.deployments.resources import divide
 from warmkv.deployments.settings import ServerSettings
@@ -20,7 +20,7 @@ from warmkv.engine.errors import StartupError
 from warmkv.engine.models.spec import ModelSpec
 
 # Serve queues in order of arrival, blind to tenants. Its limits are set out of reach, so that
-# requests wait in the ingress's waiting room and the engine's queue, which are fair.
+# requests wait in the ingress's admission queue and the engine's queue, which are fair.
 MAX_ONGOING_REQUESTS = 50_000
 ENGINE_DRAIN_S = 600.0  # streams that last longer go on elsewhere
 INGRESS_DRAIN_S = 3600.0  # streams that last longer are cut
@@ -34,15 +34,20 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     """The `import_path` of a Serve config, whose `args` are the settings."""
     try:
         settings = ServerSettings.parse(args)
-        return assemble(settings, read_spec_without_torch(settings))
+        return assemble(settings, read_spec_without_torch(settings), announces=True)
     except StartupError as error:
         # Serve reports this kind once and as it is. It would retry any other, with tracebacks.
         raise RayServeException(f"WarmKV cannot start. {error}") from None
 
 
 def assemble(
-    settings: ServerSettings, spec: ModelSpec, replica: type[Replica] = Replica
+    settings: ServerSettings,
+    spec: ModelSpec,
+    replica: type[Replica] = Replica,
+    *,
+    announces: bool = False,
 ) -> serve.Application:
+    """With `announces`, an ingress logs when the server is ready, which `serve run` does not."""
     if not ray.is_initialized():
         ray.init()
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -77,7 +82,7 @@ def assemble(
         graceful_shutdown_timeout_s=INGRESS_DRAIN_S,
         logging_config=_LOGGING,
     )
-    return ingress.bind(settings, spec, engine.bind(settings, spec))
+    return ingress.bind(settings, spec, engine.bind(settings, spec), announces)
 
 
 def _autoscaling(settings: ServerSettings, *, is_update: bool) -> AutoscalingConfig:

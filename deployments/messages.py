@@ -1,37 +1,63 @@
-"""What an ingress and an Engine replica tell each other, besides tokens and reports."""
+"""What ingresses and Engine replicas tell each other. Imports no Ray."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
+
+from prometheus_client import Metric
 
 from warmkv.deployments.routing.transfers import Pull
-from warmkv.engine.models.checkpoint import Checkpoint
-from warmkv.engine.scheduler.request import Request
+from warmkv.engine.kv.fingerprint import Fingerprint
+from warmkv.engine.scheduler.request import Request, Update
+
+Answer = TypeVar("Answer")
+
+
+class ChannelError(RuntimeError):
+    """The other process is gone, not listening, too slow, or failed to answer."""
 
 
 class Profile(NamedTuple):
     """What never changes in a replica's life."""
 
-    checkpoint: Checkpoint
+    fingerprint: Fingerprint
     max_model_len: int
     kv_bytes_per_token: int
 
 
-class GivenBackError(Exception):
-    """A replica has returned a request that was still waiting, so that a new one can take it."""
-
-
-class Acceptance(NamedTuple):
-    replica: str  # its address
-    cancel: Callable[[], None]
-
-
-@dataclass(slots=True)
-class Call:
-    """One attempt at a request. The router fills in `pull` and `acceptance`."""
+class Call(NamedTuple):
+    """A request on its way to a replica, through Serve. All that follow use the side channel."""
 
     request: Request
     ingress: str  # the address to which tokens go
-    avoid: str | None = None  # the replica of the attempt before, if there is any other
-    pull: Pull | None = None  # KV that the replica should fetch first
-    acceptance: Acceptance | None = None  # set after the call has been sent, so it never travels
+    pull: Pull | None  # KV that the replica should fetch first
+
+
+class Tokens(NamedTuple):
+    replica: str  # its name
+    streams: list[list[Update]]
+
+
+class SeenPrefixes(NamedTuple):
+    hashes: bytes
+
+
+class FailedAudit:
+    """An ingress counts it, since the replica will be gone before the next scrape."""
+
+
+class Question(Generic[Answer]):
+    """A message whose handler is a coroutine, and whose sender may wait for the result."""
+
+
+@dataclass
+class Withdraw(Question[None]):
+    request_ids: list[str]
+
+
+class HandOffIfLeaving(Question[None]):
+    """An ingress no longer sees the replica, which can also be a passing state."""
+
+
+@dataclass
+class GetMetrics(Question[list[Metric]]):
+    ingresses: list[str]

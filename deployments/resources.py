@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from warmkv.deployments.settings import ServerSettings
-from warmkv.engine.defaults import available_cores, settle
+from warmkv.engine.defaults import available_cores, resolve
 from warmkv.engine.errors import StartupError
 from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.settings import MAX_THREADS
@@ -20,15 +20,15 @@ def divide(
     """The settings that every replica starts with, and what each reserves from Ray."""
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
     if settings.device == "cpu" or (settings.device == "auto" and not gpus):
-        return _divide_cpus(settle(settings, spec, "cpu"), nodes)
+        return _divide_cpus(resolve(settings, spec, "cpu"), nodes)
     if not gpus and settings.max_replicas is None:
         raise StartupError(
             "device is cuda, but Ray sees no GPU. If Ray's autoscaler adds GPU nodes on demand, "
             "set max_replicas."
         )
     most = settings.max_replicas or max(gpus, settings.min_replicas)
-    settled = dataclasses.replace(settle(settings, spec, "cuda"), max_replicas=most)
-    return settled, {"num_gpus": 1, "num_cpus": 0}
+    resolved = dataclasses.replace(resolve(settings, spec, "cuda"), max_replicas=most)
+    return resolved, {"num_gpus": 1, "num_cpus": 0}
 
 
 def _divide_cpus(
@@ -43,7 +43,7 @@ def _divide_cpus(
     # Ray counts hyperthreads, which add nothing to the kernels. Only this machine's are known.
     cores = min(share, available_cores() / neighbours) if len(nodes) == 1 else share
     fraction = settings.kv_cache_fraction and max(0.001, settings.kv_cache_fraction / neighbours)
-    settled = dataclasses.replace(
+    resolved = dataclasses.replace(
         settings,
         max_replicas=most,
         threads=settings.threads or min(max(1, int(cores)), MAX_THREADS),
@@ -51,4 +51,4 @@ def _divide_cpus(
     )
     # Ray takes whole CPUs, or a fraction of one.
     cpus = min(int(share), settings.threads or math.inf) or 1 / math.ceil(1 / share)
-    return settled, {"num_gpus": 0, "num_cpus": math.floor(cpus * 1000) / 1000}
+    return resolved, {"num_gpus": 0, "num_cpus": math.floor(cpus * 1000) / 1000}

@@ -1,61 +1,67 @@
 """Messages from one Serve replica to a chosen other.
 
 A deployment handle cannot choose its replica, misses one that is draining, and counts as load.
-This channel goes to the replica's actor instead. A replica's address is its actor's name.
+This channel goes to the replica's actor instead.
 """
 
 import asyncio
 import contextlib
-import functools
 import itertools
-from collections.abc import Coroutine
-from operator import attrgetter
-from typing import Any, ClassVar
+from collections.abc import Callable, Coroutine
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
-import ray
-from ray.actor import ActorHandle
-from ray.exceptions import RayError
+from warmkv.deployments.messages import Answer, ChannelError, Question
+from warmkv.deployments.ray_compat import own_address, replica_name, run_in_replica
 
-SERVE_NAMESPACE = "serve"
 DELIVERY_TIMEOUT_S = 30.0
 
+M = TypeVar("M")
 
-class ChannelError(RuntimeError):
-    """The other replica is gone, not listening, too slow, or failed to answer."""
+
+class _Asked(NamedTuple):
+    asker: str
+    number: int
+    question: Question[Any]
+
+
+class _Answered(NamedTuple):
+    number: int
+    result: Any
 
 
 class SideChannel:
-    """This process's end. Others call methods of `target`, which run on this event loop.
-
-    A method's name may be a dotted path, such as "transfers.report".
-    """
+    """This process's end. A message's type chooses its handler, which runs on this event loop."""
 
     _listening: ClassVar["SideChannel | None"] = None
 
-    def __init__(self, target: object) -> None:
-        self.address: str = ray.get_runtime_context().get_actor_name() or ""
-        self._target = target
+    def __init__(self) -> None:
+        self.address = own_address()
+        self._handlers: dict[type, Callable[[Any], Any]]
+        self._handlers = {_Asked: self._on_question, _Answered: self._on_answer}
         self._events = asyncio.get_running_loop()
         self._numbers = itertools.count()
         self._questions: dict[int, asyncio.Future[Any]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         SideChannel._listening = self
 
-    async def tell(self, address: str, method: str, *arguments: Any) -> None:
-        """Call a plain method there. Returns once the call is queued on its event loop."""
-        await _post(address, "_on_tell", method, arguments)
+    def on(self, kind: type[M], handler: Callable[[M], object]) -> None:
+        self._handlers[kind] = handler
+
+    async def tell(self, address: str, message: object) -> None:
+        """Returns once the message is queued on the other's event loop."""
+        await run_in_replica(address, _receive, message, timeout_s=DELIVERY_TIMEOUT_S)
 
     async def ask(
-        self, address: str, method: str, *arguments: Any, timeout_s: float = DELIVERY_TIMEOUT_S
-    ) -> Any:
-        """Call a coroutine method there, and return its result. Arrays arrive read-only."""
+        self, address: str, question: Question[Answer], *, timeout_s: float = DELIVERY_TIMEOUT_S
+    ) -> Answer:
+        """Arrays in the answer arrive read-only."""
         # Ray runs only plain functions in another's actor, so the answer is a second message.
         number = next(self._numbers)
         answer = self._questions[number] = self._events.create_future()
         try:
             async with asyncio.timeout(timeout_s):
-                await _post(address, "_on_question", self.address, number, method, arguments)
-                result = await answer
+                await self.tell(address, _Asked(self.address, number, question))
+                result: Answer | ChannelError = await answer
         except TimeoutError:
             raise ChannelError(f"{replica_name(address)} did not answer in time.") from None
         finally:
@@ -64,64 +70,36 @@ class SideChannel:
             raise result
         return result
 
-    def notify(self, address: str, method: str, *arguments: Any) -> None:
+    def notify(self, address: str, question: Question[None]) -> None:
         """`ask` in the background, where nothing depends on the message's arrival."""
-
-        async def send() -> None:
-            with contextlib.suppress(ChannelError):
-                await self.ask(address, method, *arguments)
-
-        self._start(send())
+        self._start(self.ask(address, question))
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        task = self._events.create_task(work)
+        async def run() -> None:
+            with contextlib.suppress(ChannelError):  # nobody is left to tell
+                await work
+
+        task = self._events.create_task(run())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def _on_tell(self, method: str, arguments: tuple[Any, ...]) -> None:
-        attrgetter(method)(self._target)(*arguments)
-
-    def _on_question(
-        self, asker: str, number: int, method: str, arguments: tuple[Any, ...]
-    ) -> None:
+    def _on_question(self, asked: _Asked) -> None:
         async def answer() -> None:
             try:
-                result = await attrgetter(method)(self._target)(*arguments)
+                result = await self._handlers[type(asked.question)](asked.question)
             except Exception as error:
                 result = ChannelError(f"{replica_name(self.address)} failed: {error!r}")
-            try:
-                await _post(asker, "_on_answer", number, result)
-            except ChannelError:
-                return  # nobody is left to tell
+            await self.tell(asked.asker, _Answered(asked.number, result))
 
         self._start(answer())
 
-    def _on_answer(self, number: int, result: Any) -> None:
-        if (answer := self._questions.get(number)) and not answer.done():
-            answer.set_result(result)
+    def _on_answer(self, answered: _Answered) -> None:
+        if (answer := self._questions.get(answered.number)) and not answer.done():
+            answer.set_result(answered.result)
 
 
-def replica_name(address: str) -> str:
-    """The id that Ray's own logs and status show. An address is `PREFIX::app#deployment#id`."""
-    return address.rpartition("#")[2]
-
-
-async def _post(address: str, handler: str, *arguments: Any) -> None:
-    try:
-        async with asyncio.timeout(DELIVERY_TIMEOUT_S):
-            await _actor(address).__ray_call__.remote(_receive, handler, arguments)
-    except (RayError, ValueError, TimeoutError) as error:
-        cause = type(error).__name__
-        raise ChannelError(f"{replica_name(address)} could not be reached: {cause}.") from error
-
-
-@functools.lru_cache(maxsize=1024)
-def _actor(address: str) -> "ActorHandle[Any]":
-    return ray.get_actor(address, namespace=SERVE_NAMESPACE)
-
-
-def _receive(_actor: object, handler: str, arguments: tuple[Any, ...]) -> None:
+def _receive(_actor: object, message: object) -> None:
     channel = SideChannel._listening
     if channel is None:
         raise ChannelError("This replica is still starting.")
-    channel._events.call_soon_threadsafe(getattr(channel, handler), *arguments)
+    channel._events.call_soon_threadsafe(channel._handlers[type(message)], message)

@@ -25,11 +25,11 @@ _MEMORY_FILES = [  # in cgroup v2 and in v1: the limit, the usage, and the field
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
 ]
 
-FLASH_ATTN_BLOCK_SIZE = 256  # its pages must be a multiple of this
+FLASH_ATTN_BLOCK_SIZE = 256  # its blocks must be a multiple of this
 MAX_HEAD_SIZE = {"cpu": 256, "cuda": 128}
 
 
-def settle(settings: S, spec: ModelSpec, device: Literal["cpu", "cuda"]) -> S:
+def resolve(settings: S, spec: ModelSpec, device: Literal["cpu", "cuda"]) -> S:
     """Choose, once for a whole fleet, all that its engines and its router must agree on."""
     if (settings.max_model_len or 0) > spec.context_limit:
         raise StartupError(
@@ -42,14 +42,14 @@ def settle(settings: S, spec: ModelSpec, device: Literal["cpu", "cuda"]) -> S:
             f"on {device} the limit is {MAX_HEAD_SIZE[device]}."
         )
     if device == "cuda":
-        settings = _settle_gpu(settings, spec)
+        settings = _resolve_gpu(settings, spec)
     chosen = {name: getattr(settings, name) or value for name, value in _DEFAULTS[device].items()}
     if settings.kv_cache_tokens is None:
         chosen["kv_cache_fraction"] = settings.kv_cache_fraction or _KV_CACHE_FRACTION[device]
     return dataclasses.replace(settings, device=device, **chosen)
 
 
-def _settle_gpu(settings: S, spec: ModelSpec) -> S:
+def _resolve_gpu(settings: S, spec: ModelSpec) -> S:
     chosen: dict[str, Any] = {"dtype": settings.dtype}
     if settings.dtype == "auto":
         chosen["dtype"] = "float16" if spec.dtype == "float16" else "bfloat16"

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from warmkv.engine.kv.block_pool import Lease
+from warmkv.engine.kv.block import Lease
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.scheduler.request import Update
 from warmkv.engine.scheduler.scheduler import Scheduler
@@ -44,9 +44,9 @@ class Engine:
 
     def __init__(self, scheduler: Scheduler, runner: StepRunner) -> None:
         self.scheduler = scheduler
+        self.kv = scheduler.kv
         self.runner = runner
         self.in_flight: Launched | None = None
-        self.transfers: set[Lease] = set()  # blocks that are being copied in or out
 
     @property
     def has_work(self) -> bool:
@@ -64,44 +64,13 @@ class Engine:
             updates += self._collect(launched)
         return Step(plan, updates)
 
-    def begin_export(self, chain: TokenChain) -> Lease:
-        """Pin the cached prefix of `chain`, which may be empty, so that it can be copied out."""
-        pool = self.scheduler.pool
-        blocks = len(pool.match(chain, len(chain.hashes)))
-        lease = pool.acquire(chain, blocks=blocks, reusable=blocks)
-        assert lease is not None, "blocks that are already there need no room"
-        self.transfers.add(lease)
-        return lease
-
     def begin_import(self, chain: TokenChain, start: int = 0) -> Lease | None:
-        """Lease the whole blocks of `chain`. The caller writes the unshared ones.
-
-        It has those from `start` on. Without the ones before, or without room, nothing changes.
-        """
-        if len(self.scheduler.pool.match(chain, start)) < start:
-            return None
+        """The cache's `begin_import`, once it is safe, and with room left for running requests."""
         if launched := self.in_flight:
             # A running step may still use blocks that have been released since it was planned.
             results = launched.wait()
             self.in_flight = launched._replace(wait=lambda: results)
-        blocks, running = len(chain.hashes), len(self.scheduler.running)
-        lease = self.scheduler.pool.acquire(
-            chain, blocks=blocks, reusable=blocks, keep_available=running
-        )
-        if lease is not None:
-            self.transfers.add(lease)
-        return lease
-
-    def end_transfer(self, lease: Lease, *, written: bool = False) -> None:
-        """Release a transfer's blocks, and cache those of an import that was `written`.
-
-        The copy must be over: from here on the blocks may be another request's.
-        """
-        pool = self.scheduler.pool
-        self.transfers.remove(lease)
-        if written:
-            pool.publish(lease, len(lease.block_ids) * pool.block_size)
-        pool.release(lease)
+        return self.kv.begin_import(chain, start, keep_available=len(self.scheduler.running))
 
     def _can_plan_past(self, launched: Launched) -> bool:
         return (

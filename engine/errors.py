@@ -1,4 +1,4 @@
-"""Errors whose message is written for the user."""
+"""The errors that an engine raises. Their messages are written for the user."""
 
 
 class StartupError(ValueError):
@@ -15,3 +15,19 @@ class RequestError(ValueError):
 
 class ContextLengthError(RequestError):
     """A prompt, with the answer that is asked for, exceeds `max_model_len`."""
+
+
+class OverloadedError(RuntimeError):
+    """There is no room to wait in, or the wait was too long. An HTTP client gets a 429."""
+
+
+class WithdrawnError(Exception):
+    """A request that had not started was taken back, so that another engine can have it."""
+
+
+class AuditError(Exception):
+    """The engine has broken one of its own invariants, and cannot be trusted any more."""
+
+
+class EngineFailedError(RuntimeError):
+    """The step loop has ended or is stuck. The engine will not serve again."""

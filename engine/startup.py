@@ -2,13 +2,15 @@
 
 import logging
 from dataclasses import dataclass, replace
+from importlib import import_module
 
 import torch
 
-from warmkv.engine.defaults import context_length, settle
+from warmkv.engine.defaults import context_length, resolve
 from warmkv.engine.engine import Engine
 from warmkv.engine.errors import StartupError
-from warmkv.engine.kv.block_pool import BlockPool
+from warmkv.engine.kv.fingerprint import Fingerprint, kernel_version
+from warmkv.engine.kv.manager import KVCacheManager
 from warmkv.engine.models.decoder import Decoder
 from warmkv.engine.models.loader import CheckpointWeights, WeightSource
 from warmkv.engine.models.spec import ModelSpec
@@ -18,7 +20,7 @@ from warmkv.engine.settings import EngineSettings
 from warmkv.engine.worker.devices import Cpu, CpuArithmeticError, Device, Gpu
 from warmkv.engine.worker.kv_cache import CacheFormat, KVCache
 from warmkv.engine.worker.runner import Runner
-from warmkv.engine.worker.warm_up import rehearse
+from warmkv.engine.worker.warm_up import warm_up
 from warmkv.kernels.interface import Kernels
 
 logger = logging.getLogger(__name__)
@@ -28,7 +30,22 @@ logger = logging.getLogger(__name__)
 class LoadedEngine:
     engine: Engine
     cache: KVCache
-    device_name: str  # for people
+    device: Device
+    settings: EngineSettings
+    spec: ModelSpec
+
+    def fingerprint(self) -> Fingerprint:
+        """Slow for a model in a folder, whose weights it reads through."""
+        versions = (f"{name} {import_module(name).__version__}" for name in self.device.libraries)
+        return Fingerprint(
+            model=self.spec,
+            weights=self.spec.checkpoint.weights_version(),
+            quantization=self.settings.quantization,
+            kv_format=repr(self.cache.format),
+            arithmetic=self.device.arithmetic,
+            libraries=", ".join(versions),
+            kernels=kernel_version(),
+        )
 
 
 def load_engine(
@@ -53,7 +70,7 @@ def _load_on_device(
     settings: EngineSettings, spec: ModelSpec, kernels: Kernels | None, weights: WeightSource | None
 ) -> LoadedEngine:
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
-    settings = settle(settings, spec, "cuda" if on_gpu else "cpu")
+    settings = resolve(settings, spec, "cuda" if on_gpu else "cpu")
     device = (Gpu if on_gpu else Cpu)(settings, kernels)
     try:
         loaded = _load(settings, spec, device, weights or CheckpointWeights(spec, settings))
@@ -63,13 +80,8 @@ def _load_on_device(
             "Lower kv_cache_fraction, max_num_batched_tokens or max_num_seqs, "
             "or use quantized weights (quantization: int8)."
         ) from error
-    pool = loaded.engine.scheduler.pool
-    logger.info(
-        "Loaded %s on %s, with a KV pool of %d tokens.",
-        spec.checkpoint.name,
-        device.name,
-        len(pool.blocks) * pool.block_size,
-    )
+    name, tokens = spec.checkpoint.name, loaded.engine.kv.num_tokens
+    logger.info("Loaded %s on %s, with a KV pool of %d tokens.", name, device.name, tokens)
     return loaded
 
 
@@ -85,18 +97,18 @@ def _load(
     longest = min(settings.max_model_len or settings.kv_cache_tokens or 2**31, spec.context_limit)
     decoder = Decoder(spec, weights, kernels, step_tokens, longest)
     device.check_kernels(spec, block_size)
-    shapes = kernels.page_shapes(decoder.heads, block_size, device.kv_dtype)
-    form = CacheFormat(spec.layers, block_size, *shapes, device.kv_dtype, device.arithmetic)
+    shapes = kernels.block_shapes(decoder.heads, block_size, device.kv_dtype)
+    form = CacheFormat(spec.layers, block_size, *shapes, device.kv_dtype)
 
     def run_largest_step() -> Runner:
         trial = Runner(decoder, KVCache(form, 0, device), device, sequences, longest)
-        rehearse(trial, tokens=step_tokens, sequences=sequences, max_length=longest)
+        warm_up(trial, tokens=step_tokens, sequences=sequences, max_length=longest)
         return trial
 
     blocks = _pool_blocks(settings, form, device.free_bytes(run_largest_step))
     longest = context_length(settings, spec, blocks * block_size)
     scheduler = Scheduler(
-        BlockPool(blocks, block_size, caching=settings.enable_prefix_caching),
+        KVCacheManager(blocks, block_size, caching=settings.enable_prefix_caching),
         TokenLimits(spec.vocab_size, longest, spec.end_tokens),
         max_sequences=sequences,
         max_step_tokens=step_tokens,
@@ -105,8 +117,8 @@ def _load(
     if device.overlaps:
         runner.record_decode_steps()  # a capture would wait for the step in flight
     for tokens in (min(2, step_tokens), 1):  # both kinds of step, so that no user waits for a JIT
-        rehearse(runner, tokens=tokens, sequences=1, max_length=longest)
-    return LoadedEngine(Engine(scheduler, runner), runner.cache, device.name)
+        warm_up(runner, tokens=tokens, sequences=1, max_length=longest)
+    return LoadedEngine(Engine(scheduler, runner), runner.cache, device, settings, spec)
 
 
 def _pool_blocks(settings: EngineSettings, form: CacheFormat, free_bytes: int) -> int:

@@ -24,7 +24,7 @@ class Shapes:
 
     hidden: int
     heads: Heads
-    page_size: int
+    block_size: int
     windowed: bool = False
     qk_norm: bool = False
 
@@ -56,7 +56,7 @@ def is_close(got: Tensor, wanted: Tensor, tolerance: float) -> bool:
     return bool(((got - wanted).norm(dim=-1) <= tolerance * wanted.norm(dim=-1)).all())
 
 
-def product_case(
+def matmul_case(
     kernels: Kernels, form: WeightFormat, tokens: int, outputs: int = OUTPUTS, inputs: int = INPUTS
 ) -> list[Tensor]:
     bias = random_rows(kernels, 1, 1, outputs)[0].cpu() if form.has_bias else None

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from warmkv.kernels.weights import Weight
 
-PageShapes = tuple[tuple[int, ...], tuple[int, ...]]  # of one page of keys, and of one of values
+BlockShapes = tuple[tuple[int, ...], tuple[int, ...]]  # of one block of keys, and of one of values
 
 
 class Heads(NamedTuple):
@@ -32,18 +32,18 @@ class Batch:
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]; a token attends to its sequence up to and including its own
-    sequence_ids: Tensor  # [tokens]; rows of `page_table`
+    sequence_ids: Tensor  # [tokens]; rows of `block_table`
     query_starts: Tensor  # [sequences + 1]; where each sequence's tokens begin
-    page_table: Tensor  # [sequences, most pages]; entries past a sequence's end are stale
+    block_table: Tensor  # [sequences, most blocks]; entries past a sequence's end are stale
     longest_query: int  # 1 in a step that only decodes
 
 
-class Pages(NamedTuple):
+class KVBlocks(NamedTuple):
     """One layer's cache. Slots that were never written may hold anything, NaN included."""
 
-    keys: Tensor  # [pages, ...], as `Kernels.page_shapes` says
+    keys: Tensor  # [blocks, ...], as `Kernels.block_shapes` says
     values: Tensor
-    page_size: int
+    block_size: int
 
 
 class Norm(NamedTuple):
@@ -98,22 +98,28 @@ class Kernels(Protocol):
     def gated_linear(self, gate_up: Weight, bias: Tensor | None = None) -> GatedLinear:
         """Like `linear`, for the gate's rows followed by as many of the up projection."""
 
-    def page_shapes(self, heads: Heads, page_size: int, dtype: torch.dtype) -> PageShapes:
+    def block_shapes(self, heads: Heads, block_size: int, dtype: torch.dtype) -> BlockShapes:
         """The layout of a pool whose tensors have this dtype."""
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Memory for pages, with any contents."""
+        """Memory for blocks, with any contents."""
 
     def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
         """`residual += delta`, then `out = rms_norm(residual)`. `out` may be `delta`."""
 
     def rotate_and_store(
-        self, qkv: Tensor, heads: Heads, rotation: Rotation, pages: Pages, batch: Batch
+        self, qkv: Tensor, heads: Heads, rotation: Rotation, blocks: KVBlocks, batch: Batch
     ) -> None:
-        """Rotate queries in place, and write the rotated keys and the values to their pages."""
+        """Rotate queries in place, and write the rotated keys and the values to their blocks."""
 
     def attend(
-        self, out: Tensor, qkv: Tensor, heads: Heads, pages: Pages, batch: Batch, window: int | None
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        heads: Heads,
+        blocks: KVBlocks,
+        batch: Batch,
+        window: int | None,
     ) -> None:
         """Causal attention of the queries in `qkv`, each over its last `window` keys or all."""
 

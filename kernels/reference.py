@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warmkv.kernels.interface import Batch, Heads, Norm, Pages, PageShapes, Rotation
+from warmkv.kernels.interface import Batch, BlockShapes, Heads, KVBlocks, Norm, Rotation
 from warmkv.kernels.weights import Quantized, Weight
 
 
@@ -41,8 +41,8 @@ class ReferenceKernels:
     def gated_linear(self, gate_up: Weight, bias: Tensor | None = None) -> ReferenceGatedLinear:
         return ReferenceGatedLinear(gate_up, bias, self.device)
 
-    def page_shapes(self, heads: Heads, page_size: int, dtype: torch.dtype) -> PageShapes:
-        return (page_size, heads.kv, heads.size), (page_size, heads.kv, heads.size)
+    def block_shapes(self, heads: Heads, block_size: int, dtype: torch.dtype) -> BlockShapes:
+        return (block_size, heads.kv, heads.size), (block_size, heads.kv, heads.size)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -53,27 +53,33 @@ class ReferenceKernels:
         out.copy_(_rms_norm(residual.float(), norm))
 
     def rotate_and_store(
-        self, qkv: Tensor, heads: Heads, rotation: Rotation, pages: Pages, batch: Batch
+        self, qkv: Tensor, heads: Heads, rotation: Rotation, blocks: KVBlocks, batch: Batch
     ) -> None:
         query, key, value = _split(qkv, heads)
         angles = rotation.table[batch.positions, None]
-        page = batch.page_table[batch.sequence_ids, batch.positions // pages.page_size]
-        slot = batch.positions % pages.page_size
+        block = batch.block_table[batch.sequence_ids, batch.positions // blocks.block_size]
+        slot = batch.positions % blocks.block_size
         query.copy_(_rotate(query, angles, rotation.query_norm))
-        pages.keys[page, slot] = _rotate(key, angles, rotation.key_norm).to(pages.keys.dtype)
-        pages.values[page, slot] = value.to(pages.values.dtype)
+        blocks.keys[block, slot] = _rotate(key, angles, rotation.key_norm).to(blocks.keys.dtype)
+        blocks.values[block, slot] = value.to(blocks.values.dtype)
 
     def attend(
-        self, out: Tensor, qkv: Tensor, heads: Heads, pages: Pages, batch: Batch, window: int | None
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        heads: Heads,
+        blocks: KVBlocks,
+        batch: Batch,
+        window: int | None,
     ) -> None:
         queries = _split(qkv, heads)[0].float()
         starts = batch.query_starts.tolist()
-        for table, start, stop in zip(batch.page_table, starts, starts[1:], strict=False):
+        for table, start, stop in zip(batch.block_table, starts, starts[1:], strict=False):
             context = torch.arange(int(batch.positions[stop - 1]) + 1, device=self.device)
-            page, slot = table[context // pages.page_size], context % pages.page_size
+            block, slot = table[context // blocks.block_size], context % blocks.block_size
             keys, values = (
-                cache[page, slot].float().repeat_interleave(heads.query // heads.kv, dim=1)
-                for cache in (pages.keys, pages.values)
+                cache[block, slot].float().repeat_interleave(heads.query // heads.kv, dim=1)
+                for cache in (blocks.keys, blocks.values)
             )
             scores = torch.einsum("qhd,khd->hqk", queries[start:stop], keys) * heads.size**-0.5
             distance = batch.positions[start:stop, None] - context

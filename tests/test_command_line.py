@@ -2,11 +2,17 @@
 
 import argparse
 import importlib
+import os
+from contextlib import nullcontext
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from warmkv.cli.abbreviations import ABBREVIABLE, spell_out
 from warmkv.cli.main import main
+
+SHIPPED = Path(__file__).parents[1] / "serve_config.yaml"
 
 
 def flags_of(command):
@@ -52,3 +58,52 @@ def test_a_prefix_of_a_new_flag_or_of_several_old_ones_is_refused(parse, capsys,
 def test_what_is_no_flag_stays_as_it_is(parse):
     parsed = parse("batch", "--o", "-", "--model", "", "--", "--rev")
     assert (str(parsed.output), parsed.model, str(parsed.input)) == ("-", "", "--rev")
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Runs `warmkv serve` up to the start of Ray, and returns what it would start."""
+
+    def start(*flags):
+        with mock.patch.dict(os.environ), mock.patch("warmkv.cli.serve._start") as started:
+            started.side_effect = KeyboardInterrupt
+            monkeypatch.setattr("warmkv.cli.serve._own_processes", nullcontext)
+            monkeypatch.setattr("warmkv.cli.serve._check_address", lambda host, port: None)
+            main(["serve", *map(str, flags)])
+            return started.call_args and (*started.call_args.args, dict(os.environ))
+
+    return start
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_serve_takes_the_shipped_config_as_editors_save_it_and_flags_override_it(
+    start, tmp_path, encoding
+):
+    text = SHIPPED.read_text().replace("port: 8000", "port: 8123").replace('S: "0.5"', 'S: "0.7"')
+    (file := tmp_path / "config.yaml").write_text(text, encoding, newline="\r\n")
+    settings, _, host, port, variables = start("--config", file, "--min-replicas", 0)
+    assert (host, port) == ("127.0.0.1", 8123)
+    assert (settings.model, settings.min_replicas) == ("HuggingFaceTB/SmolLM2-360M-Instruct", 0)
+    assert variables["RAY_SERVE_CONTROL_LOOP_INTERVAL_S"] == "0.7"
+    assert start("--config", file, "--port", 9000)[3] == 9000
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "No such file"),
+        ("", "the file: Input should be"),
+        ("applications:\n\t- name: a", "line 2"),
+        ("grpc_options: {port: 9000}", "grpc_options: Extra inputs are not permitted. `serve run`"),
+        ("applications: [{}, {}]", "applications: Tuple should have at most 1 item"),
+        ("applications: [{args: {max_replica: 2}}]", "Did you mean 'max_replicas'?"),
+    ],
+)
+def test_a_config_that_serve_cannot_apply_is_refused_in_a_line(
+    start, tmp_path, capsys, text, message
+):
+    if text is not None:
+        (tmp_path / "config.yaml").write_text(text)
+    assert not start("--config", tmp_path / "config.yaml")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

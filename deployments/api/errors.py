@@ -3,9 +3,13 @@
 import logging
 from typing import Any
 
-from warmkv.deployments.api.contract import OverloadedError, UnavailableError
-from warmkv.engine.errors import ContextLengthError, RequestError
-from warmkv.engine.frontend.step_loop import EngineFailedError
+from warmkv.deployments.api.contract import UnavailableError
+from warmkv.engine.errors import (
+    ContextLengthError,
+    EngineFailedError,
+    OverloadedError,
+    RequestError,
+)
 
 logger = logging.getLogger(__name__)
 

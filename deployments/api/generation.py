@@ -102,9 +102,9 @@ class Generation:
         outcome, request = self._outcome, choice.request
         try:
             async with aclosing(self._fleet.stream(request)) as stream:
-                async for updates in stream:
+                async for replica, updates in stream:
                     outcome.first_token_at = outcome.first_token_at or time.monotonic()
-                    if (replica := self._fleet.replica_of(request.id)) not in outcome.replicas:
+                    if replica not in outcome.replicas:
                         outcome.replicas.append(replica)
                     piece = choice.answer.advance(updates)
                     if piece.finish_reason:

@@ -30,7 +30,7 @@ from warmkv.engine.frontend.markers import THINK_CLOSE, THINK_OPEN
 from warmkv.engine.frontend.reply_grammar import Calls, Schema, Thinking, reply_grammar
 from warmkv.engine.frontend.reply_parser import ReplyParser
 from warmkv.engine.frontend.requests import (
-    cache_salt,
+    cache_namespace,
     choice_requests,
     sampling_defaults,
     token_array,
@@ -176,9 +176,9 @@ class ServedModel:
         limit = self.limits().max_model_len
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, limit=limit)
 
-    def _params(self, body: GenerationBody, **settled: Any) -> SamplingParams:
+    def _params(self, body: GenerationBody, **overrides: Any) -> SamplingParams:
         given = body.model_dump(include=set(Sampling.model_fields), exclude_none=True)
-        return SamplingParams(**self._defaults | given | settled)
+        return SamplingParams(**self._defaults | given | overrides)
 
     def _allowed_calls(self, body: ChatBody) -> Calls | None:
         parameters = {tool.function.name: tool.function.parameters for tool in body.tools}
@@ -237,7 +237,7 @@ class ServedModel:
                 params=params,
                 response=outcome.id,
                 tenant=outcome.tenant,
-                salt=cache_salt(outcome.tenant, body.cache_salt),
+                namespace=cache_namespace(outcome.tenant, body.cache_salt),
                 grammar=grammar,
             )
             limits.check(request)

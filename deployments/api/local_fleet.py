@@ -1,11 +1,21 @@
 """One engine in this process, in the place of a fleet."""
 
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from warmkv.deployments.api.contract import Delivery
 from warmkv.engine.frontend.async_engine import AsyncEngine
+from warmkv.engine.scheduler.request import Request
 
 
-class LocalFleet(AsyncEngine):
-    def replica_of(self, request_id: str) -> str:
-        return "local"
+class LocalFleet:
+    def __init__(self, engine: AsyncEngine) -> None:
+        self.engine = engine
+
+    async def stream(self, request: Request) -> AsyncGenerator[Delivery, None]:
+        async with aclosing(self.engine.stream(request)) as stream:
+            async for updates in stream:
+                yield Delivery("local", updates)
 
     async def check_health(self) -> None:
-        self.loop.check_health()
+        self.engine.loop.check_health()

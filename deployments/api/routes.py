@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 
 from warmkv.deployments.api import schemas
 from warmkv.deployments.api.choice import Json
-from warmkv.deployments.api.contract import Fleet, OverloadedError
+from warmkv.deployments.api.contract import Fleet
 from warmkv.deployments.api.errors import ApiError
 from warmkv.deployments.api.gate import ClientLeftError, Gate, outcome_of
 from warmkv.deployments.api.generation import Generation, encode_json
@@ -22,6 +22,7 @@ from warmkv.deployments.api.keys import ApiKeys
 from warmkv.deployments.api.outcome import Outcome
 from warmkv.deployments.api.response import GenerationResponse
 from warmkv.deployments.api.settings import ApiSettings
+from warmkv.engine.errors import OverloadedError
 from warmkv.engine.frontend.tenant_threads import TenantThreads
 from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.scheduler.request import TokenLimits

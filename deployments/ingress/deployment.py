@@ -12,22 +12,23 @@ from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from warmkv.deployments.api.contract import UnavailableError
+from warmkv.deployments.api.contract import Delivery, UnavailableError
 from warmkv.deployments.api.keys import ApiKeys
 from warmkv.deployments.api.settings import API_KEYS_VARIABLE
-from warmkv.deployments.controller import ENGINE, deployment_states, http_host
 from warmkv.deployments.imports import without_torch
+from warmkv.deployments.ingress.attempt import Attempt
 from warmkv.deployments.ingress.dispatcher import Dispatcher
 from warmkv.deployments.ingress.metrics import IngressMetrics
 from warmkv.deployments.ingress.placer import Placer
 from warmkv.deployments.logs import show_logs
-from warmkv.deployments.messages import Call
+from warmkv.deployments.messages import ChannelError, HandOffIfLeaving, Tokens, Withdraw
 from warmkv.deployments.metrics.scrape import Scraper
-from warmkv.deployments.metrics.streams import StreamMetrics
+from warmkv.deployments.ray_compat import ENGINE, deployment_states, http_address, start_router
+from warmkv.deployments.readiness import POLL_S, ready_line
 from warmkv.deployments.settings import ServerSettings
-from warmkv.deployments.side_channel import ChannelError, SideChannel, replica_name
+from warmkv.deployments.side_channel import SideChannel
 from warmkv.engine.models.spec import ModelSpec
-from warmkv.engine.scheduler.request import Request, Update
+from warmkv.engine.scheduler.request import Request
 
 logger = logging.getLogger(__name__)
 
@@ -41,23 +42,20 @@ class RayFleet:
         self._may_sleep = settings.min_replicas == 0
         self._queue_timeout_s = settings.queue_timeout_s
         self._app = engine.app_name
-        self.channel = SideChannel(self)
-        streams = StreamMetrics(settings)
-        self.placer = Placer(settings, spec, self._share_backlogs, self._see_off, streams.routed)
+        self._handle = engine
+        self.channel = SideChannel()
+        self.placer = Placer(settings, spec, self._share_backlogs, self._announce_departure)
         self.dispatcher = Dispatcher(settings, self.placer, self._generate, self.channel.address)
-        self.metrics = IngressMetrics(self.channel, self.dispatcher, streams)
+        self.channel.on(Tokens, self.dispatcher.receive_tokens)
+        self.metrics = IngressMetrics(self.channel, self.dispatcher, self.placer.metrics)
         self.scraper = Scraper(settings, self.channel, lambda: deployment_states(self._app))
-        # The router shares the placer, so it must share the event loop. Starting it now, and not
-        # at the first request, also tells the placer of the replicas.
-        engine._init(_run_router_in_separate_loop=False)
-        # Over gRPC, Serve would learn that a replica has accepted a call only when the call ends.
-        self._engine = engine.options(method_name="generate", _by_reference=True)
 
-    def stream(self, request: Request) -> AsyncGenerator[list[Update], None]:
+    def connect(self) -> None:
+        """Start the router before the first request, so that the placer learns of the replicas."""
+        self._engine = start_router(self._handle, "generate")
+
+    def stream(self, request: Request) -> AsyncGenerator[Delivery, None]:
         return self.metrics.streams.follow(request, self.dispatcher.stream(request))
-
-    def replica_of(self, request_id: str) -> str:
-        return replica_name(self.dispatcher.sources[request_id])
 
     async def check_health(self) -> None:
         if self.placer.profiles:
@@ -73,8 +71,8 @@ class RayFleet:
         if not self._may_sleep:
             raise UnavailableError("No replica is ready yet.")
 
-    async def _generate(self, call: Call) -> Exception | None:
-        response = self._engine.remote(call)
+    async def _generate(self, attempt: Attempt) -> Exception | None:
+        response = self._engine.remote(attempt)
         try:
             failure: Exception | None = await response
         except DeploymentUnavailableError:
@@ -88,22 +86,43 @@ class RayFleet:
         """Requests queue in the replicas, so new ones would idle beside the old ones' queues."""
         for replica, backlog in self.dispatcher.backlogs().items():
             if newest := backlog[len(backlog) - int(len(backlog) * share) :]:
-                self.channel.notify(replica, "give_back", newest)
+                self.channel.notify(replica, Withdraw(newest))
 
-    def _see_off(self, replica: str) -> None:
+    def _announce_departure(self, replica: str) -> None:
         """Serve would tell a leaving replica only after its last stream, minutes later."""
-        self.channel.notify(replica, "hand_off_if_leaving")
+        self.channel.notify(replica, HandOffIfLeaving())
 
 
 @serve.ingress()
 class Ingress:
+    _is_connected = False
+
     async def __init__(  # type: ignore[misc]
-        self, settings: ServerSettings, spec: ModelSpec, engine: DeploymentHandle[Any]
+        self,
+        settings: ServerSettings,
+        spec: ModelSpec,
+        engine: DeploymentHandle[Any],
+        announces: bool,
     ) -> None:
         show_logs()
-        self._settings, self._spec = settings, spec
+        self._settings, self._spec, self._announces = settings, spec, announces
         self.fleet = RayFleet(settings, spec, engine)
-        warn_if_open(await http_host(), settings)
+        self._host, self._port = await http_address()
+        warn_if_open(self._host, settings)
+
+    async def check_health(self) -> None:
+        """Serve first calls this before any request, once the router can find this object."""
+        if not self._is_connected:
+            self._is_connected = True
+            self.fleet.connect()
+            if self._announces and serve.get_replica_context().rank.rank == 0:
+                self._announcement = asyncio.create_task(self._announce())
+
+    async def _announce(self) -> None:
+        while not self.fleet.placer.profiles:
+            await asyncio.sleep(POLL_S)
+        name = self._settings.model_name
+        logger.info(await asyncio.to_thread(ready_line, name, self._host, self._port))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         with without_torch():

@@ -6,15 +6,14 @@ import contextlib
 from prometheus_client import Metric
 
 from warmkv.deployments.ingress.dispatcher import Dispatcher
+from warmkv.deployments.messages import ChannelError, FailedAudit, GetMetrics, SeenPrefixes
 from warmkv.deployments.metrics.instruments import reading
 from warmkv.deployments.metrics.requests import RequestMetrics
 from warmkv.deployments.metrics.streams import StreamMetrics
-from warmkv.deployments.side_channel import ChannelError, SideChannel
+from warmkv.deployments.side_channel import SideChannel
 
 
 class IngressMetrics:
-    """Others reach this object as the `metrics` of the side channel's target."""
-
     def __init__(
         self, channel: SideChannel, dispatcher: Dispatcher, streams: StreamMetrics
     ) -> None:
@@ -24,18 +23,20 @@ class IngressMetrics:
         self._sharing: asyncio.Future[list[None]] | None = None
         self.streams = streams
         self.requests = RequestMetrics()
+        channel.on(GetMetrics, self._collect)
+        channel.on(FailedAudit, self._count_failed_audit)
+        channel.on(SeenPrefixes, lambda message: streams.history.learn(message.hashes))
 
-    def count_failed_audit(self) -> None:
-        """On behalf of a replica, which will be gone before the next scrape."""
+    def _count_failed_audit(self, _: FailedAudit) -> None:
         self._failed_audits += 1
 
-    async def answer(self, ingresses: list[str]) -> list[Metric]:
+    async def _collect(self, question: GetMetrics) -> list[Metric]:
         """A scrape is also the occasion to tell the other ingresses of new prefixes."""
         history = self.streams.history
         if (not self._sharing or self._sharing.done()) and (news := history.take_news()):
-            others = (it for it in ingresses if it != self._channel.address)
+            others = (it for it in question.ingresses if it != self._channel.address)
             self._sharing = asyncio.gather(*(self._share(other, news) for other in others))
-        unanswered, resumed = len(self._dispatcher.waiting_room), self._dispatcher.resumed_streams
+        unanswered, resumed = len(self._dispatcher.queue), self._dispatcher.resumed_streams
         return [
             *self.requests.collect(),
             *self.streams.collect(),
@@ -46,4 +47,4 @@ class IngressMetrics:
 
     async def _share(self, ingress: str, news: bytes) -> None:
         with contextlib.suppress(ChannelError):
-            await self._channel.tell(ingress, "metrics.streams.history.learn", news)
+            await self._channel.tell(ingress, SeenPrefixes(news))

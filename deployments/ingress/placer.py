@@ -3,11 +3,12 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Set
-from typing import ClassVar
 
-from warmkv.deployments.messages import Call, Profile
+from warmkv.deployments.ingress.attempt import Attempt
+from warmkv.deployments.messages import Profile
+from warmkv.deployments.metrics.streams import StreamMetrics
 from warmkv.deployments.routing.report import Report
-from warmkv.deployments.routing.routing import Route, Router
+from warmkv.deployments.routing.routing import Router
 from warmkv.deployments.routing.transfer_limits import pull_limits
 from warmkv.deployments.routing.transfers import plan_pull
 from warmkv.deployments.settings import ServerSettings
@@ -22,15 +23,12 @@ SUSPECT_FOR_S = 10.0
 class Placer:
     """Replicas go by their addresses. Everything here runs on the ingress's event loop."""
 
-    _current: ClassVar["Placer"]
-
     def __init__(
         self,
         settings: ServerSettings,
         spec: ModelSpec,
         on_growth: Callable[[float], None],
         on_departure: Callable[[str], None],
-        on_route: Callable[[Call, Route], None] = lambda call, route: None,
     ) -> None:
         """`on_growth` receives the share of the replicas that have just joined, and
         `on_departure` the address of each that takes no more requests.
@@ -39,7 +37,7 @@ class Placer:
         self._settings = settings
         self._on_growth = on_growth
         self._on_departure = on_departure
-        self._on_route = on_route
+        self.metrics = StreamMetrics(settings)
         self._block_size = settings.block_size
         self._spec = spec
         self._router = Router()
@@ -50,12 +48,6 @@ class Placer:
         longest = settings.max_model_len or spec.context_limit
         pool_tokens = (settings.kv_cache_tokens or 0) // self._block_size * self._block_size
         self.limits = self._limits(min(longest, pool_tokens or longest))
-        Placer._current = self
-
-    @classmethod
-    def of_process(cls) -> "Placer":
-        """For the router, which Serve makes with no way to hand it an object."""
-        return cls._current
 
     def update(self, replicas: Mapping[str, tuple[Profile, Report | None]]) -> None:
         known = self.profiles.keys()
@@ -63,7 +55,7 @@ class Placer:
         self.profiles = {
             address: profile
             for address, (profile, _) in replicas.items()
-            if profile.checkpoint == self._spec.checkpoint
+            if profile.fingerprint.model == self._spec
         }
         self._reports = {address: replicas[address][1] for address in self.profiles}
         self._suspect_until = {
@@ -81,12 +73,12 @@ class Placer:
         until = math.inf if for_good else time.monotonic() + SUSPECT_FOR_S
         self._suspect_until[address] = max(until, self._suspect_until.get(address, until))
 
-    def rank(self, call: Call, candidates: Set[str]) -> list[str]:
-        """Order the candidates that may serve `call`, and count it as placed on the first.
+    def rank(self, attempt: Attempt, candidates: Set[str]) -> list[str]:
+        """Order the candidates that may serve `attempt`, and count it as placed on the first.
 
         The others get it only if the first does not answer, since no replica is ever full.
         """
-        now, request = time.monotonic(), call.request
+        now, request = time.monotonic(), attempt.request
         reports = {
             address: report
             for address, report in self._reports.items()
@@ -95,22 +87,28 @@ class Placer:
         if not reports:
             return []
         self._router.forget(request.id)  # Serve asks again when no replica accepted
-        chain = TokenChain(request.known_tokens(), self._block_size, request.salt)
+        chain = TokenChain(request.known_tokens(), self._block_size, request.namespace)
         route = self._router.route(chain, request.reusable_blocks(self._block_size), reports, now)
-        # A replica that gave the request back comes last, and may still send its prefix.
-        route.ranked.sort(key=lambda address: address == call.avoid)
+        # A replica from which the request was withdrawn comes last, and may still send its prefix.
+        route.ranked.sort(key=lambda address: address == attempt.avoid)
         best = route.ranked[0]
         self._router.place(request.id, route, best, now)
         limits = pull_limits(self._settings, self.profiles[best].kv_bytes_per_token)
-        call.pull = plan_pull(route, best, limits)
-        self._on_route(call, route)
+        attempt.pull = plan_pull(route, best, limits)
+        if not request.output:
+            attempt.forecast = self.metrics.forecast(request, route, attempt.pull)
         return route.ranked
 
-    def finish(self, call: Call) -> None:
-        if call.acceptance:
-            self._router.finish(call.request.id)
+    def confirm(self, attempt: Attempt, cached_tokens: int) -> None:
+        """Learn how the forecast turned out."""
+        if attempt.forecast:
+            self.metrics.judge(attempt.forecast, cached_tokens)
+
+    def finish(self, attempt: Attempt) -> None:
+        if attempt.acceptance:
+            self._router.finish(attempt.request.id)
         else:
-            self._router.forget(call.request.id)
+            self._router.forget(attempt.request.id)
 
     def _limits(self, max_model_len: int) -> TokenLimits:
         return TokenLimits(self._spec.vocab_size, max_model_len, self._spec.end_tokens)

@@ -6,10 +6,12 @@ module keeps no state of its own.
 
 from typing import Any
 
+from ray import serve
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
+from warmkv.deployments.ingress.attempt import Acceptance
 from warmkv.deployments.ingress.placer import Placer
-from warmkv.deployments.messages import Acceptance, Call
+from warmkv.deployments.ray_compat import address_of
 
 
 class PrefixRouter(RequestRouter):
@@ -17,15 +19,17 @@ class PrefixRouter(RequestRouter):
     # replica that is merely busy would lose the requests whose prefixes it holds.
     queue_len_response_deadline_s = 2.0
 
+    def initialize_state(self, **_: Any) -> None:
+        ingress: Any = serve.get_replica_context().servable_object
+        self._placer: Placer = ingress.fleet.placer
+
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         super().update_replicas(replicas)
-        Placer.of_process().update(
+        by_address = {address_of(it.replica_id): it for it in replicas}
+        self._placer.update(
             {
-                _address(replica.replica_id): (
-                    replica.replica_metadata["profile"],
-                    replica.routing_stats.get("report"),
-                )
-                for replica in replicas
+                address: (it.replica_metadata["profile"], it.routing_stats.get("report"))
+                for address, it in by_address.items()
             }
         )
 
@@ -36,16 +40,11 @@ class PrefixRouter(RequestRouter):
     ) -> list[list[RunningReplica]]:
         assert pending_request is not None
         pending_request.routing_context.should_backoff = True  # or Serve spins when none accepts
-        candidates = {_address(replica.replica_id): replica for replica in candidate_replicas}
-        ranked = Placer.of_process().rank(pending_request.args[0], candidates.keys())
+        candidates = {address_of(it.replica_id): it for it in candidate_replicas}
+        ranked = self._placer.rank(pending_request.args[0], candidates.keys())
         return [[candidates[address]] for address in ranked]
 
     def on_request_routed(
         self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any
     ) -> None:
-        call: Call = pending_request.args[0]
-        call.acceptance = Acceptance(_address(replica_id), result.cancel)
-
-
-def _address(replica_id: ReplicaID) -> str:
-    return replica_id.to_full_id_str()
+        pending_request.args[0].acceptance = Acceptance(address_of(replica_id), result.cancel)

@@ -16,7 +16,6 @@ class EngineMetrics:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._arrivals: dict[str, float] = {}  # of the requests that have not been in a step
         self._instruments = make = Instruments()
         self._queue_s = make.histogram(
             "request_queue_time_seconds", "From reaching the replica to the first step.", SECONDS
@@ -28,23 +27,20 @@ class EngineMetrics:
         self._queries = make.counter("prefix_cache_queries", "Prompt tokens of started requests.")
         self._hits = make.counter("prefix_cache_hits", "Those of them that were in the cache.")
 
-    def arrive(self, request_id: str) -> None:
-        self._arrivals[request_id] = time.monotonic()
-
-    def leave(self, request_id: str) -> None:
-        self._arrivals.pop(request_id, None)
-
     def observe(self, plan: list[Chunk], seconds: float) -> None:
         """Count a step that has just ended."""
         self._step_s.observe(seconds)
         self._batch_size.observe(len(plan))
         self._computed.inc(sum([chunk.stop - chunk.start for chunk in plan]))
         self._sampled.inc(sum([chunk.samples for chunk in plan]))
-        if self._arrivals:
-            self._count_starts(plan, time.monotonic() - seconds)
+        for sequence in [chunk.sequence for chunk in plan if chunk.is_first]:
+            self._queue_s.observe(max(0, time.monotonic() - seconds - sequence.request.arrived_at))
+            self._queries.inc(len(sequence.request.prompt))
+            self._hits.inc(sequence.cached_tokens)
 
     def collect(self) -> list[Metric]:
-        scheduler, pool = self._scheduler, self._scheduler.pool
+        scheduler, blocks = self._scheduler, self._scheduler.kv.stats()._asdict()
+        evicted = blocks.pop("evicted")
         running = len(scheduler.running)
         waiting = max(0, len(scheduler.sequences) - running)
         return [
@@ -52,14 +48,6 @@ class EngineMetrics:
             reading("num_requests_running", "Requests in the batch.", running),
             reading("num_requests_waiting", "Requests in the replica's queue.", waiting),
             reading("num_preemptions_total", "Requests sent back to wait.", scheduler.preemptions),
-            reading("kv_blocks", "Blocks of the KV pool.", pool.counts()._asdict(), "state"),
-            reading("kv_evicted_blocks_total", "Cached blocks given up for room.", pool.evictions),
+            reading("kv_blocks", "Blocks of the KV pool.", blocks, "state"),
+            reading("kv_evicted_blocks_total", "Cached blocks given up for room.", evicted),
         ]
-
-    def _count_starts(self, plan: list[Chunk], started_at: float) -> None:
-        for chunk in plan:
-            sequence = chunk.sequence
-            if (arrived_at := self._arrivals.pop(sequence.request.id, None)) is not None:
-                self._queue_s.observe(max(0, started_at - arrived_at))
-                self._queries.inc(len(sequence.request.prompt))
-                self._hits.inc(sequence.cached_tokens or 0)

@@ -10,10 +10,11 @@ from collections.abc import Awaitable, Callable, Iterable
 
 from prometheus_client import Metric, generate_latest
 
-from warmkv.deployments.controller import ENGINE, INGRESS, DeploymentState
+from warmkv.deployments.messages import ChannelError, GetMetrics
 from warmkv.deployments.metrics.instruments import reading
+from warmkv.deployments.ray_compat import ENGINE, INGRESS, DeploymentState, replica_name
 from warmkv.deployments.settings import ServerSettings
-from warmkv.deployments.side_channel import ChannelError, SideChannel, replica_name
+from warmkv.deployments.side_channel import SideChannel
 
 # Once for the controller and once for the rest, which fits Prometheus's default of 10 s.
 PATIENCE_S = 3.0
@@ -49,7 +50,7 @@ class Scraper:
         ingresses = sorted({self._channel.address, *self._started(INGRESS)})
         answers = await asyncio.gather(
             *(self._ask(INGRESS, address, ingresses) for address in ingresses),
-            *(self._ask(ENGINE, address) for address in self._started(ENGINE)),
+            *(self._ask(ENGINE, address, ingresses) for address in self._started(ENGINE)),
         )
         page = Page([self._describe_fleet(has_controller), *answers])
         return await asyncio.to_thread(generate_latest, page)
@@ -61,13 +62,11 @@ class Scraper:
         started = (address for address, state in known.replicas.items() if state != "STARTING")
         return [address for address in started if address not in known.unplaced_s]
 
-    async def _ask(self, deployment: str, address: str, *arguments: object) -> list[Metric]:
+    async def _ask(self, deployment: str, address: str, ingresses: list[str]) -> list[Metric]:
         label = _LABELS[deployment]
         metrics: list[Metric] = []
         with contextlib.suppress(ChannelError):
-            metrics = await self._channel.ask(
-                address, "metrics.answer", *arguments, timeout_s=PATIENCE_S
-            )
+            metrics = await self._channel.ask(address, GetMetrics(ingresses), timeout_s=PATIENCE_S)
         metrics.append(reading(f"{label}_up", f"Whether the {label} answered.", bool(metrics)))
         for metric in metrics:
             for sample in metric.samples:

@@ -7,18 +7,19 @@ from typing import NamedTuple
 
 from prometheus_client import Metric
 
-from warmkv.deployments.messages import Call
+from warmkv.deployments.api.contract import Delivery
 from warmkv.deployments.metrics.history import PrefixHistory
 from warmkv.deployments.metrics.instruments import TOKEN_SECONDS, Instruments
 from warmkv.deployments.routing.routing import Route
+from warmkv.deployments.routing.transfers import Pull
 from warmkv.engine.kv.token_chain import TokenChain
-from warmkv.engine.scheduler.request import Request, Update
+from warmkv.engine.scheduler.request import Request
 from warmkv.engine.settings import EngineSettings
 
 DECISIONS = ("no_prefix", "to_prefix", "pull_prefix", "away_from_prefix")
 MISS_CAUSES = ("never_seen", "evicted", "other_replica")
 
-Stream = AsyncGenerator[list[Update], None]
+Stream = AsyncGenerator[Delivery, None]
 
 
 class Forecast(NamedTuple):
@@ -36,7 +37,6 @@ class StreamMetrics:
         assert settings.block_size
         self._block_size = settings.block_size
         self._is_caching = settings.enable_prefix_caching
-        self._forecasts: dict[str, Forecast | None] = {}  # by open stream
         self.history = PrefixHistory()
         self._instruments = make = Instruments()
         self._token_s = make.weighted_histogram(
@@ -54,51 +54,21 @@ class StreamMetrics:
             MISS_CAUSES,
         )
 
-    def routed(self, call: Call, route: Route) -> None:
-        request = call.request
-        stream_id = request.id.rpartition("/")[0]  # without the attempt's number
-        if stream_id not in self._forecasts or request.output:
-            return
+    def forecast(self, request: Request, route: Route, pull: Pull | None) -> Forecast:
         reusable_blocks = request.reusable_blocks(self._block_size) if self._is_caching else 0
         reusable = reusable_blocks * self._block_size
         here, *others = (min(route.cached_tokens[name], reusable) for name in route.ranked)
         elsewhere = max(others, default=0)
         if here >= elsewhere:
             decision = "to_prefix" if here else "no_prefix"
-        elif call.pull:
-            decision, here = "pull_prefix", call.pull.tokens
+        elif pull:
+            decision, here = "pull_prefix", pull.tokens
         else:
             decision = "away_from_prefix"
         seen = self.history.known_blocks(route.chain.hashes[:reusable_blocks]) * self._block_size
-        self._forecasts[stream_id] = Forecast(decision, here, elsewhere, seen, reusable)
+        return Forecast(decision, here, elsewhere, seen, reusable)
 
-    async def follow(self, request: Request, stream: Stream) -> Stream:
-        """Pass `stream` through."""
-        self._forecasts[request.id] = None
-        tokens = request.prompt[:]
-        last_at: float | None = None
-        try:
-            async with aclosing(stream):
-                async for updates in stream:
-                    now = time.monotonic()
-                    if last_at is not None:
-                        # Tokens that arrive together share the wait.
-                        self._token_s.observe((now - last_at) / len(updates), len(updates))
-                    elif forecast := self._forecasts[request.id]:
-                        self._judge(forecast, updates[0].cached_tokens)
-                    tokens.extend([it.token for it in updates if it.token is not None])
-                    last_at = now
-                    yield updates
-        finally:
-            del self._forecasts[request.id]
-            if last_at is not None:
-                written = tokens[: max(len(request.prompt), len(tokens) - 1)]  # not the last sample
-                self.history.add(TokenChain(written, self._block_size, request.salt).hashes)
-
-    def collect(self) -> list[Metric]:
-        return self._instruments.collect()
-
-    def _judge(self, forecast: Forecast, hit: int) -> None:
+    def judge(self, forecast: Forecast, hit: int) -> None:
         self._decisions.labels(forecast.decision).inc()
         self._predicted.inc(forecast.predicted)
         self._real.inc(hit)
@@ -107,3 +77,25 @@ class StreamMetrics:
         self._missed.labels("other_replica").inc(held - hit)
         self._missed.labels("evicted").inc(seen - held)
         self._missed.labels("never_seen").inc(max(0, forecast.reusable - seen))
+
+    async def follow(self, request: Request, stream: Stream) -> Stream:
+        """Pass `stream` through."""
+        tokens = request.prompt[:]
+        last_at: float | None = None
+        try:
+            async with aclosing(stream):
+                async for delivery in stream:
+                    now, updates = time.monotonic(), delivery.updates
+                    if last_at is not None:
+                        # Tokens that arrive together share the wait.
+                        self._token_s.observe((now - last_at) / len(updates), len(updates))
+                    tokens.extend([it.token for it in updates if it.token is not None])
+                    last_at = now
+                    yield delivery
+        finally:
+            if last_at is not None:
+                written = tokens[: max(len(request.prompt), len(tokens) - 1)]  # not the last sample
+                self.history.add(TokenChain(written, self._block_size, request.namespace).hashes)
+
+    def collect(self) -> list[Metric]:
+        return self._instruments.collect()

@@ -12,15 +12,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from warmkv.deployments.routing.transfer_limits import PARCEL_BYTES
+from warmkv.deployments.routing.transfer_limits import TRANSFER_BATCH_BYTES
 from warmkv.engine.frontend.step_loop import EngineLoop
 from warmkv.engine.kv.token_chain import TokenChain
-from warmkv.engine.models.spec import ModelSpec
-from warmkv.engine.settings import EngineSettings
 from warmkv.engine.worker.kv_cache import KVCache
 
 
-class Parcel(NamedTuple):
+class TransferBatch(NamedTuple):
     """Blocks `start` to `stop` of a chain. The arrays are `[layers, blocks, ...]`, as raw bytes."""
 
     start: int
@@ -30,68 +28,58 @@ class Parcel(NamedTuple):
 
 
 class BlockCopier:
-    def __init__(
-        self, loop: EngineLoop, cache: KVCache, settings: EngineSettings, spec: ModelSpec
-    ) -> None:
-        self._loop = loop
+    def __init__(self, loop: EngineLoop, cache: KVCache) -> None:
+        self.loop = loop
         self._cache = cache
         self._thread = ThreadPoolExecutor(1, "warmkv-transfers")
-        parcel_bytes = PARCEL_BYTES[cache.keys.device.type]
-        self._parcel_blocks = max(1, parcel_bytes // cache.format.block_bytes)
+        batch_bytes = TRANSFER_BATCH_BYTES[cache.keys.device.type]
+        self._batch_blocks = max(1, batch_bytes // cache.format.block_bytes)
         self.block_size = cache.format.block_size
         self.bytes_per_token = cache.format.block_bytes // self.block_size
-        # All that decides what a block holds. Only replicas that agree on it exchange blocks.
-        self.origin = (
-            spec,
-            spec.checkpoint.weights_version(),
-            cache.format,
-            settings.device,
-            settings.dtype,
-            settings.quantization,
-            settings.attention_backend,
-            settings.exact,
-        )
 
     async def held_blocks(self, chain: TokenChain) -> int:
-        blocks = len(chain.hashes)
-        return await self._loop.run(lambda engine: len(engine.scheduler.pool.match(chain, blocks)))
+        return await self.loop.run(lambda engine: engine.kv.match(chain))
 
-    async def read(self, chain: TokenChain, start: int) -> Parcel | None:
-        """As many cached blocks from `start` on as one parcel takes, if there are any."""
+    async def read(self, chain: TokenChain, start: int) -> TransferBatch | None:
+        """As many cached blocks from `start` on as one batch takes, if there are any."""
         return await asyncio.wrap_future(self._thread.submit(self._read, chain, start))
 
-    async def write(self, chain: TokenChain, parcel: Parcel) -> bool:
-        """Cache a parcel, unless there is no room or the blocks before it have gone."""
-        return await asyncio.wrap_future(self._thread.submit(self._write, chain, parcel))
+    async def write(self, chain: TokenChain, batch: TransferBatch) -> bool:
+        """Cache a batch, unless there is no room or the blocks before it have gone."""
+        return await asyncio.wrap_future(self._thread.submit(self._write, chain, batch))
 
-    def _read(self, chain: TokenChain, start: int) -> Parcel | None:
-        lease = self._loop.call(lambda engine: engine.begin_export(chain)).result()
+    def refresh(self, chains: list[TokenChain]) -> None:
+        """The cache's `refresh`, after every copy that is under way."""
+        self._thread.submit(self.loop.call, lambda engine: engine.kv.refresh(chains))
+
+    def _read(self, chain: TokenChain, start: int) -> TransferBatch | None:
+        lease = self.loop.call(lambda engine: engine.kv.begin_export(chain)).result()
         try:
-            block_ids = lease.block_ids[start : start + self._parcel_blocks]
+            block_ids = lease.block_ids[start : start + self._batch_blocks]
             if not block_ids:
                 return None
             keys, values = (it.view(torch.uint8).numpy() for it in self._cache.read(block_ids))
-            return Parcel(start, start + len(block_ids), keys, values)
+            return TransferBatch(start, start + len(block_ids), keys, values)
         finally:
-            self._loop.call(lambda engine: engine.end_transfer(lease))
+            self.loop.call(lambda engine: engine.kv.end_transfer(lease))
 
-    def _write(self, chain: TokenChain, parcel: Parcel) -> bool:
-        tokens = chain.tokens[: parcel.stop * chain.block_size]
-        prefix = TokenChain(tokens, chain.block_size, chain.salt)
+    def _write(self, chain: TokenChain, batch: TransferBatch) -> bool:
+        tokens = chain.tokens[: batch.stop * chain.block_size]
+        prefix = TokenChain(tokens, chain.block_size, chain.namespace)
         # All that may fail comes before the lease, for which the pool evicts.
-        form, blocks = self._cache.format, parcel.stop - parcel.start
+        form, blocks = self._cache.format, batch.stop - batch.start
         keys, values = (
             torch.tensor(array).view(form.dtype).view(form.layers, blocks, *shape)
-            for array, shape in ((parcel.keys, form.key_shape), (parcel.values, form.value_shape))
+            for array, shape in ((batch.keys, form.key_shape), (batch.values, form.value_shape))
         )
-        lease = self._loop.call(lambda engine: engine.begin_import(prefix, parcel.start)).result()
+        lease = self.loop.call(lambda engine: engine.begin_import(prefix, batch.start)).result()
         if lease is None:
             return False
         written = False
         try:
-            known = lease.shared - parcel.start  # computed here in the meantime
+            known = lease.shared - batch.start  # computed here in the meantime
             self._cache.write(lease.block_ids[lease.shared :], keys[:, known:], values[:, known:])
             written = True
             return written
         finally:
-            self._loop.call(lambda engine: engine.end_transfer(lease, written=written))
+            self.loop.call(lambda engine: engine.kv.end_transfer(lease, written=written))

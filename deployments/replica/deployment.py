@@ -1,33 +1,41 @@
-"""The Engine deployment: one engine, its step loop, and its links to the rest of the fleet."""
+"""The Engine deployment: one engine, and its links to the rest of the fleet."""
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import time
 from typing import TYPE_CHECKING, Any
 
+from prometheus_client import Metric
 from ray import serve
 
-from warmkv.deployments.api.contract import OverloadedError, UnavailableError
-from warmkv.deployments.controller import ENGINE, DeploymentState, deployment_states
+from warmkv.deployments.api.contract import UnavailableError
 from warmkv.deployments.logs import show_logs
-from warmkv.deployments.messages import Call, GivenBackError, Profile
+from warmkv.deployments.messages import (
+    Call,
+    ChannelError,
+    FailedAudit,
+    GetMetrics,
+    HandOffIfLeaving,
+    Profile,
+    Tokens,
+    Withdraw,
+)
 from warmkv.deployments.metrics.engine import EngineMetrics
-from warmkv.deployments.replica.metrics import ReplicaMetrics
+from warmkv.deployments.metrics.instruments import reading
+from warmkv.deployments.ray_compat import ENGINE, INGRESS, deployment_states, replica_name
 from warmkv.deployments.replica.outbox import Outbox
 from warmkv.deployments.replica.transfers import Transfers
 from warmkv.deployments.routing.report import Report, Reporter
 from warmkv.deployments.routing.scaling import replica_pressure
 from warmkv.deployments.settings import ServerSettings
-from warmkv.deployments.side_channel import ChannelError, SideChannel
-from warmkv.engine.engine import Engine
-from warmkv.engine.errors import RequestError, StartupError
-from warmkv.engine.frontend.async_engine import ConstraintMaker
+from warmkv.deployments.side_channel import SideChannel
+from warmkv.engine import errors
+from warmkv.engine.frontend.async_engine import AsyncEngine
 from warmkv.engine.frontend.grammar import GrammarCompiler
-from warmkv.engine.frontend.step_loop import STUCK_AFTER_S, EngineFailedError, EngineLoop
+from warmkv.engine.frontend.step_loop import STUCK_AFTER_S
 from warmkv.engine.models.spec import ModelSpec
-from warmkv.engine.scheduler.request import Request, Update
-from warmkv.engine.scheduler.scheduler import Scheduler
 from warmkv.engine.scheduler.sequence import Chunk
 from warmkv.gc_pause import collector_paused
 
@@ -37,14 +45,17 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 SELF_CHECK_PERIOD_S = 5.0
+AUDIT_REPORT_TIMEOUT_S = 10.0  # within a health check's
+REFUSALS = (errors.RequestError, errors.OverloadedError, errors.WithdrawnError)
 
 
 class Replica:
     """Serve sends traffic only after `__init__` has returned."""
 
     stuck_after_s = STUCK_AFTER_S
-    _is_serving = False
+    _is_serving = _has_reported_audit = False
     _early_hand_off: asyncio.Task[None] | None = None
+    _pressure = 0.0  # by the signals that the autoscaler last received
 
     async def __init__(self, settings: ServerSettings, spec: ModelSpec) -> None:  # type: ignore[misc]
         # This brings in torch, which the processes that merely name this class can do without.
@@ -55,33 +66,36 @@ class Replica:
         try:
             loaded = await asyncio.to_thread(self.load, settings, spec)
             grammars = GrammarCompiler(spec)
-        except StartupError as error:
+        except errors.StartupError as error:
             logger.error("This replica cannot start. %s", error)
             raise
-        self._app = serve.get_replica_context().app_name
-        self._queue_timeout_s = settings.queue_timeout_s
+        fingerprint, scheduler = (
+            await asyncio.to_thread(loaded.fingerprint),
+            loaded.engine.scheduler,
+        )
+        self._app, self._device_name = serve.get_replica_context().app_name, loaded.device.name
         self._target_ttft_s = settings.target_ttft_s
-        self._constraint_of = ConstraintMaker(grammars)
-        self._reporter = Reporter(loaded.engine.scheduler, time.monotonic())
-        self._engine_metrics = EngineMetrics(loaded.engine.scheduler)
-        self._outbox = Outbox(self._send_tokens, settings.stream_interval_s)
-        self.loop = EngineLoop(
+        self._reporter = Reporter(scheduler, time.monotonic())
+        self._metrics = EngineMetrics(scheduler)
+        self.engine = AsyncEngine(
             loaded.engine,
-            self._outbox.deliver,
-            self._outbox.fail,
-            observe=self._observe,
+            grammars,
+            interval_s=settings.stream_interval_s,
+            queue_timeout_s=settings.queue_timeout_s,
+            on_add=self._reporter.acknowledge,
+            on_step=self._observe,
             stuck_after_s=self.stuck_after_s,
         )
-        copier = await asyncio.to_thread(BlockCopier, self.loop, loaded.cache, settings, spec)
-        self.profile = Profile(
-            spec.checkpoint, loaded.engine.scheduler.limits.max_model_len, copier.bytes_per_token
-        )
-        self.channel = SideChannel(self)
-        self.transfers = Transfers(settings, self.channel, self.loop, copier, self._reporter)
-        self.metrics = ReplicaMetrics(
-            self.channel, self._engine_metrics, self.transfers, loaded.device_name
-        )
-        await self.transfers.warm_start(await self._siblings())
+        copier = BlockCopier(self.engine.loop, loaded.cache)
+        self.profile = Profile(fingerprint, scheduler.limits.max_model_len, copier.bytes_per_token)
+        self.channel = channel = SideChannel()
+        name = replica_name(channel.address)
+        self._outbox = Outbox(lambda to, streams: channel.tell(to, Tokens(name, streams)))
+        self.transfers = Transfers(settings, channel, copier, self._reporter, fingerprint)
+        channel.on(Withdraw, lambda message: self.engine.withdraw(message.request_ids))
+        channel.on(HandOffIfLeaving, self._hand_off_if_leaving)
+        channel.on(GetMetrics, self._collect_metrics)
+        await self.transfers.warm_start(await self._others(ENGINE))
         self._is_serving = True
         self._self_check = asyncio.create_task(self._keep_checking_health())
 
@@ -96,56 +110,41 @@ class Replica:
 
         Returns the reason if there is no whole answer. Only the replica's loss raises.
         """
-        request = call.request
-        outcome = self._outbox.open(request.id, call.ingress)
-        self._engine_metrics.arrive(request.id)
+        request = dataclasses.replace(call.request, arrived_at=time.monotonic())
         try:
             await self.transfers.prepare(request, call.pull)
-            await self._add(request)
-            while not (await asyncio.wait([outcome], timeout=self._queue_timeout_s))[0]:
-                if await self.loop.run(lambda engine: has_not_begun(engine.scheduler, request)):
-                    waited_s = self._queue_timeout_s
-                    return OverloadedError(f"The request waited {waited_s:g} s in vain.")
-            return outcome.result()
-        except (RequestError, EngineFailedError) as error:
+            async with contextlib.aclosing(self.engine.stream(request)) as stream:
+                async for updates in stream:
+                    await self._outbox.send(call.ingress, updates)
+        except (*REFUSALS, errors.EngineFailedError, ChannelError) as error:
             return error
         except Exception:
             # To the ingress, a raised error would mean a lost replica, and others would suffer.
             logger.exception("Request %r failed.", request.id)
             return UnavailableError("The replica failed on this request.")
-        finally:
-            self._outbox.close(request.id)
-            self._engine_metrics.leave(request.id)
-            self.loop.call(lambda engine: engine.scheduler.abort(request.id))
-
-    async def give_back(self, request_ids: list[str]) -> None:
-        """End the calls of those of these requests that are still waiting for their first turn."""
-        for request_id in await self._never_ran(request_ids):
-            self._outbox.close(request_id, GivenBackError())
-
-    async def hand_off_if_leaving(self) -> None:
-        """An ingress no longer sees this replica, which can also be a passing state."""
-        engines = await self._engines()
-        if engines and engines.replicas.get(self.channel.address) == "STOPPING":
-            self._early_hand_off = self._early_hand_off or asyncio.create_task(self._hand_off())
+        return None
 
     async def check_health(self) -> None:
         try:
-            self.loop.check_health()
-        except EngineFailedError:
-            if self.loop.has_failed_audit:
-                await self.metrics.report_failed_audit(self._app)
+            self.engine.loop.check_health()
+        except errors.EngineFailedError:
+            if self.engine.loop.has_failed_audit and not self._has_reported_audit:
+                self._has_reported_audit = True
+                with contextlib.suppress(ChannelError, TimeoutError):
+                    async with asyncio.timeout(AUDIT_REPORT_TIMEOUT_S):
+                        for ingress in (await self._others(INGRESS))[:1]:
+                            await self.channel.tell(ingress, FailedAudit())
             raise
 
     async def record_replica_metadata(self) -> dict[str, Profile]:
         return {"profile": self.profile}
 
     async def record_routing_stats(self) -> dict[str, Report]:
-        return {"report": await self.loop.run(lambda _: self._reporter.report())}
+        return {"report": await self.engine.loop.run(lambda _: self._reporter.report())}
 
     async def record_autoscaling_stats(self) -> dict[str, Any]:
-        signals = await self.loop.run(lambda _: self._reporter.signals(time.monotonic()))
-        self.metrics.pressure = replica_pressure(signals, self._target_ttft_s)
+        signals = await self.engine.loop.run(lambda _: self._reporter.signals(time.monotonic()))
+        self._pressure = replica_pressure(signals, self._target_ttft_s)
         return signals._asdict()
 
     async def __del__(self) -> None:
@@ -158,53 +157,36 @@ class Replica:
 
     async def _keep_checking_health(self) -> None:
         """Serve stops asking a replica that drains, whose streams a stuck loop would hang."""
-        with contextlib.suppress(EngineFailedError):
+        with contextlib.suppress(errors.EngineFailedError):
             while self._is_serving:
                 await self.check_health()
                 await asyncio.sleep(SELF_CHECK_PERIOD_S)
 
+    async def _hand_off_if_leaving(self, _: HandOffIfLeaving) -> None:
+        engines = (await deployment_states(self._app)).get(ENGINE)
+        if engines and engines.replicas.get(self.channel.address) == "STOPPING":
+            self._early_hand_off = self._early_hand_off or asyncio.create_task(self._hand_off())
+
     async def _hand_off(self) -> None:
-        with contextlib.suppress(EngineFailedError):  # then its cache is not to be trusted
-            await self.transfers.hand_off(await self._siblings())
+        with contextlib.suppress(errors.EngineFailedError):  # then its cache is not to be trusted
+            await self.transfers.hand_off(await self._others(ENGINE))
 
     def _observe(self, plan: list[Chunk], seconds: float) -> None:
         self._reporter.observe(plan, seconds)
-        self._engine_metrics.observe(plan, seconds)
+        self._metrics.observe(plan, seconds)
 
-    async def _add(self, request: Request) -> None:
-        constraint = await self._constraint_of(request)
+    async def _collect_metrics(self, _: GetMetrics) -> list[Metric]:
+        moved = {"received": self.transfers.blocks_received, "sent": self.transfers.blocks_sent}
+        return [
+            *self._metrics.collect(),
+            reading("kv_moved_blocks_total", "Blocks copied between replicas.", moved, "direction"),
+            reading("replica_pressure", "The scaling signal. 1 is full.", self._pressure),
+            reading("replica_info", "The replica's device.", {self._device_name: 1}, "device"),
+        ]
 
-        def add(engine: Engine) -> None:
-            self._reporter.acknowledge(request.id)
-            engine.scheduler.add(request, constraint)
-
-        await self.loop.run(add)
-
-    async def _never_ran(self, request_ids: list[str]) -> list[str]:
-        def select(engine: Engine) -> list[str]:
-            sequences = filter(None, map(engine.scheduler.sequences.get, request_ids))
-            return [it.request.id for it in sequences if it.cached_tokens is None]
-
-        return await self.loop.run(select)
-
-    async def _send_tokens(self, ingress: str, streams: list[list[Update]]) -> None:
-        await self.channel.tell(ingress, "dispatcher.receive_tokens", self.channel.address, streams)
-
-    async def _siblings(self) -> list[str]:
-        """The other replicas that take traffic: neither starting nor leaving."""
-        engines = await self._engines()
-        return [it for it in engines.running if it != self.channel.address] if engines else []
-
-    async def _engines(self) -> DeploymentState | None:
-        try:
-            return (await deployment_states(self._app)).get(ENGINE)
-        except ChannelError:
-            return None
-
-
-def has_not_begun(scheduler: Scheduler, request: Request) -> bool:
-    """Whether `request` still waits, and refusing it would throw no part of an answer away."""
-    sequence = scheduler.sequences.get(request.id)
-    if sequence is None or sequence.cached_tokens is not None or request.output:
-        return False
-    return all(other.request.response != request.response for other in scheduler.running)
+    async def _others(self, deployment: str) -> list[str]:
+        """Its replicas, this one apart, that take traffic: neither starting nor leaving."""
+        with contextlib.suppress(ChannelError):
+            if state := (await deployment_states(self._app)).get(deployment):
+                return [it for it in state.running if it != self.channel.address]
+        return []

@@ -1,7 +1,7 @@
 """Moves KV between replicas: for a request, from a leaving replica, and to a new one.
 
-In all three the receiver pulls, one parcel at a time. A transfer that fails or runs out of time
-keeps the parcels that have arrived, and costs only the recomputation of the rest.
+In all three the receiver pulls, one batch at a time. A transfer that fails or runs out of time
+keeps the batches that have arrived, and costs only the recomputation of the rest.
 """
 
 from __future__ import annotations
@@ -9,9 +9,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from warmkv.deployments.messages import Answer, Question
+from warmkv.deployments.ray_compat import replica_name
 from warmkv.deployments.routing.report import Report, Reporter
 from warmkv.deployments.routing.transfer_limits import (
     HAND_OFF_DEADLINE_S,
@@ -21,42 +24,77 @@ from warmkv.deployments.routing.transfer_limits import (
     bulk_limits,
 )
 from warmkv.deployments.routing.transfers import (
-    CachedPrefixes,
     Pull,
     plan_hand_off,
     plan_warm_start,
 )
 from warmkv.deployments.settings import ServerSettings
-from warmkv.deployments.side_channel import SideChannel, replica_name
-from warmkv.engine.frontend.step_loop import EngineLoop
+from warmkv.deployments.side_channel import SideChannel
+from warmkv.engine.kv.fingerprint import Fingerprint
+from warmkv.engine.kv.prefixes import CachedPrefixes
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.scheduler.request import Request
 
 if TYPE_CHECKING:
-    from warmkv.deployments.replica.block_copier import BlockCopier, Parcel
+    from warmkv.deployments.replica.block_copier import BlockCopier, TransferBatch
 
 logger = logging.getLogger(__name__)
 
 
-class Transfers:
-    """Siblings reach this object as the `transfers` of the side channel's target."""
+@dataclass
+class SiblingQuestion(Question[Answer]):
+    fingerprint: Fingerprint  # the asker's
 
+
+class GetReport(SiblingQuestion[Report]):
+    pass
+
+
+@dataclass
+class GetHottest(SiblingQuestion[list[TokenChain]]):
+    joiner: Report
+    siblings: int
+
+
+@dataclass
+class TakePrefixes(SiblingQuestion[None]):
+    leaver: str
+    chains: list[TokenChain]
+
+
+@dataclass
+class GetBlocks(SiblingQuestion["TransferBatch | None"]):
+    chain: TokenChain
+    start: int
+
+
+@dataclass
+class Refresh(SiblingQuestion[None]):
+    """Each export counted as a use, so the hottest prefix has become the oldest."""
+
+    chains: list[TokenChain]
+
+
+class Transfers:
     def __init__(
         self,
         settings: ServerSettings,
         channel: SideChannel,
-        loop: EngineLoop,
         copier: BlockCopier,
         reporter: Reporter,
+        fingerprint: Fingerprint,
     ) -> None:
         self._channel = channel
-        self._loop = loop
+        self._loop = copier.loop
+        self._fingerprint = fingerprint
         self._copier = copier
         self._reporter = reporter
         self._bulk_limits = bulk_limits(settings, copier.bytes_per_token)
         self._pulls: dict[asyncio.Task[None], TokenChain] = {}  # under way, for requests
         self._offered: CachedPrefixes | None = None  # in the latest hand-off
         self.blocks_received = self.blocks_sent = 0
+        for kind in SiblingQuestion.__subclasses__():
+            channel.on(kind, self._answer)
 
     async def prepare(self, request: Request, pull: Pull | None) -> None:
         """Fetch what the router suggests, or wait for a pull that brings the same prefix."""
@@ -66,10 +104,10 @@ class Transfers:
         coming = [
             task
             for task, chain in self._pulls.items()
-            if chain.salt == request.salt and chain.tokens == tokens[: len(chain.tokens)]
+            if chain.namespace == request.namespace and chain.tokens == tokens[: len(chain.tokens)]
         ]
         if pull and not coming and len(self._pulls) < MAX_PULLS:
-            chain = TokenChain(tokens[: pull.tokens], self._copier.block_size, request.salt)
+            chain = TokenChain(tokens[: pull.tokens], self._copier.block_size, request.namespace)
             task = asyncio.create_task(self._pull_in_time(pull.holder, chain))
             self._pulls[task] = chain
             task.add_done_callback(self._pulls.pop)
@@ -82,8 +120,12 @@ class Transfers:
 
         async def take(sibling: str) -> None:
             async with _best_effort("A warm start from", sibling, WARM_START_DEADLINE_S):
-                chains = await self._ask(sibling, "hottest", await self._report(), len(siblings))
-                await self._pull(sibling, chains)
+                question = GetHottest(self._fingerprint, await self._report(), len(siblings))
+                chains = await self._ask(sibling, question)
+                try:
+                    await self._pull(sibling, chains)
+                finally:
+                    self._channel.notify(sibling, Refresh(self._fingerprint, chains))
 
         await asyncio.gather(*map(take, siblings))
         if self.blocks_received:
@@ -98,11 +140,12 @@ class Transfers:
 
         async def consult(sibling: str) -> None:
             async with _best_effort("A hand-off to", sibling, PULL_DEADLINE_S):
-                reports[sibling] = await self._ask(sibling, "report")
+                reports[sibling] = await self._ask(sibling, GetReport(self._fingerprint))
 
         async def give(sibling: str, chains: list[TokenChain]) -> None:
             async with _best_effort("A hand-off to", sibling, HAND_OFF_DEADLINE_S):
-                await self._ask(sibling, "accept", self._channel.address, chains)
+                offer = TakePrefixes(self._fingerprint, self._channel.address, chains)
+                await self._ask(sibling, offer)
                 logger.info("Handed %d prefixes to %s.", len(chains), replica_name(sibling))
 
         await asyncio.gather(*map(consult, siblings))
@@ -114,68 +157,63 @@ class Transfers:
                 gifts.setdefault(move.receiver, []).append(move.chain)
             await asyncio.gather(*map(give, gifts, gifts.values()))
 
-    async def answer(self, origin: object, question: str, *arguments: Any) -> Any:
-        """Serve a sibling's `_ask`."""
-        if origin != self._copier.origin:
-            raise ValueError("The replicas differ in model or cache format.")
-        answers: dict[str, Callable[..., Awaitable[Any]]] = {
-            "report": self._report,
-            "hottest": self._hottest,
-            "accept": self._accept,
-            "parcel": self._parcel,
-        }
-        return await answers[question](*arguments)
+    async def _answer(self, question: SiblingQuestion[Any]) -> Any:
+        if differences := self._fingerprint.differences(question.fingerprint):
+            raise ValueError(f"The replicas differ in: {', '.join(differences)}.")
+        match question:
+            case GetReport():
+                return await self._report()
+            case GetHottest(_, joiner, siblings):
+                prefixes, limits = await self._prefixes(), self._bulk_limits
+                return await asyncio.to_thread(plan_warm_start, prefixes, joiner, siblings, limits)
+            case TakePrefixes(_, leaver, chains):
+                async with asyncio.timeout(HAND_OFF_DEADLINE_S):  # also if the leaver has gone
+                    return await self._pull(leaver, chains)
+            case GetBlocks(_, chain, start):
+                if batch := await self._copier.read(chain, start):
+                    self.blocks_sent += batch.stop - batch.start
+                return batch
+            case Refresh(_, chains):
+                return self._copier.refresh(chains)
 
-    async def _ask(self, sibling: str, question: str, *arguments: Any) -> Any:
-        message = (self._copier.origin, question, *arguments)
-        return await self._channel.ask(
-            sibling, "transfers.answer", *message, timeout_s=HAND_OFF_DEADLINE_S
-        )
+    async def _ask(self, sibling: str, question: SiblingQuestion[Answer]) -> Answer:
+        return await self._channel.ask(sibling, question, timeout_s=HAND_OFF_DEADLINE_S)
 
     async def _report(self) -> Report:
         return await self._loop.run(lambda _: self._reporter.report())
 
-    async def _hottest(self, joiner: Report, siblings: int) -> list[TokenChain]:
-        prefixes = await self._prefixes()
-        return await asyncio.to_thread(
-            plan_warm_start, prefixes, joiner, siblings, self._bulk_limits
-        )
-
-    async def _accept(self, leaver: str, chains: list[TokenChain]) -> None:
-        async with asyncio.timeout(HAND_OFF_DEADLINE_S):  # also if the leaver is gone by then
-            await self._pull(leaver, chains)
-
-    async def _parcel(self, chain: TokenChain, start: int) -> Parcel | None:
-        if parcel := await self._copier.read(chain, start):
-            self.blocks_sent += parcel.stop - parcel.start
-        return parcel
-
     async def _prefixes(self, since: CachedPrefixes | None = None) -> CachedPrefixes:
-        return await self._loop.run(lambda engine: CachedPrefixes(engine.scheduler.pool, since))
+        return await self._loop.run(lambda engine: engine.kv.prefixes(since))
 
     async def _pull_in_time(self, holder: str, chain: TokenChain) -> None:
         async with _best_effort("A pull from", holder, PULL_DEADLINE_S):
             await self._pull(holder, [chain])
 
-    async def _pull(self, holder: str, chains: Iterable[TokenChain]) -> None:
-        for chain in chains:
-            parcel = await self._fetch(holder, chain, await self._copier.held_blocks(chain))
-            while parcel:
-                # The next one travels while this one is written.
-                following = asyncio.create_task(self._fetch(holder, chain, parcel.stop))
-                try:
-                    if not await self._copier.write(chain, parcel):
-                        break
-                    self.blocks_received += parcel.stop - parcel.start
-                    parcel = await following
-                finally:
-                    following.cancel()
+    async def _pull(self, holder: str, chains: list[TokenChain]) -> None:
+        """The hottest come first in `chains`, and must be the last to be evicted."""
+        try:
+            for chain in chains:
+                await self._pull_chain(holder, chain)
+        finally:
+            self._copier.refresh(chains)
 
-    async def _fetch(self, holder: str, chain: TokenChain, start: int) -> Parcel | None:
+    async def _pull_chain(self, holder: str, chain: TokenChain) -> None:
+        batch = await self._fetch(holder, chain, await self._copier.held_blocks(chain))
+        while batch:
+            # The next one travels while this one is written.
+            following = asyncio.create_task(self._fetch(holder, chain, batch.stop))
+            try:
+                if not await self._copier.write(chain, batch):
+                    break
+                self.blocks_received += batch.stop - batch.start
+                batch = await following
+            finally:
+                following.cancel()
+
+    async def _fetch(self, holder: str, chain: TokenChain, start: int) -> TransferBatch | None:
         if start == len(chain.hashes):
             return None
-        parcel: Parcel | None = await self._ask(holder, "parcel", chain, start)
-        return parcel
+        return await self._ask(holder, GetBlocks(self._fingerprint, chain, start))
 
 
 @contextlib.asynccontextmanager

@@ -34,13 +34,13 @@ class Report:
     summary: CacheSummary  # what it holds, and what its requests are about to compute
     load: Load
     rates: Rates | None  # None until measured
-    seats: int
+    slots: int
     pool_tokens: int
     free_tokens: int  # neither in use nor cached
-    acknowledged: frozenset[int]  # tickets of the latest requests that this report accounts for
+    acknowledged: frozenset[int]  # hashes of the latest requests that this report accounts for
 
 
-def ticket(request_id: str) -> int:
+def request_hash(request_id: str) -> int:
     return xxh3_64_intdigest(request_id.encode(errors="surrogatepass"))
 
 
@@ -53,10 +53,14 @@ class Reporter:
         self._acknowledged: deque[int] = deque(maxlen=MAX_ACKNOWLEDGED)
         self._signalled_at = now
         self._prefilled_s = 0.0  # since `_signalled_at`
+        # The last summary, and the blocks to come that it includes. A change of the index voids it.
+        self._summary = CacheSummary()
+        self._coming: Set[int] | None = None
+        scheduler.kv.subscribe(self._void_summary)
 
     def acknowledge(self, request_id: str) -> None:
         """Note that a request has reached the scheduler."""
-        self._acknowledged.append(ticket(request_id))
+        self._acknowledged.append(request_hash(request_id))
 
     def observe(self, plan: list[Chunk], seconds: float) -> None:
         """Learn from a step that has ended."""
@@ -67,21 +71,23 @@ class Reporter:
                 self._prefilled_s += seconds
 
     def report(self) -> Report:
-        pool, rates = self._scheduler.pool, self._estimator.rates()
+        kv, rates = self._scheduler.kv, self._estimator.rates()
         load, coming = measure_load(self._scheduler, rates or Rates())
+        if coming != self._coming:
+            self._summary, self._coming = CacheSummary.of(kv.hashes, coming), coming
         return Report(
-            summary=CacheSummary.of(pool.index, coming),
+            summary=self._summary,
             load=load,
             rates=rates,
-            seats=self._scheduler.max_sequences,
-            pool_tokens=len(pool.blocks) * pool.block_size,
-            free_tokens=pool.counts().free * pool.block_size,
+            slots=self._scheduler.max_sequences,
+            pool_tokens=kv.num_tokens,
+            free_tokens=kv.stats().free * kv.block_size,
             acknowledged=frozenset(self._acknowledged),
         )
 
     def signals(self, now: float) -> Signals:
         """For the autoscaler alone: each call covers the time since the one before."""
-        scheduler, pool = self._scheduler, self._scheduler.pool
+        scheduler, kv = self._scheduler, self._scheduler.kv
         load, _ = measure_load(scheduler, self._estimator.rates() or Rates())
         prefilled_s, elapsed_s = self._prefilled_s, now - self._signalled_at
         # A step counts when it ends, so it may be longer than the period. The rest carries over.
@@ -89,19 +95,22 @@ class Reporter:
         self._prefilled_s, self._signalled_at = prefilled_s - counted_s, now
         return Signals(
             queued_s=load.prefill_s,
-            seat_share=load.sequences / scheduler.max_sequences,
-            kv_share=load.kv_tokens / (len(pool.blocks) * pool.block_size),
+            slot_share=load.sequences / scheduler.max_sequences,
+            kv_share=load.kv_tokens / kv.num_tokens,
             prefill_share=counted_s / elapsed_s if counted_s else 0.0,
         )
+
+    def _void_summary(self, block_hash: int, is_stored: bool) -> None:
+        self._coming = None
 
 
 def measure_load(scheduler: Scheduler, rates: Rates) -> tuple[Load, Set[int]]:
     """The load, and the hashes of the blocks that it will add. A shared prefix counts once."""
-    pool = scheduler.pool
-    index, block_size = pool.index, pool.block_size
+    kv = scheduler.kv
+    index, block_size = kv.hashes, kv.block_size
     coming: set[int] = set()
     prefill_s = decode_s = 0.0
-    kv_tokens = pool.counts().in_use * block_size
+    kv_tokens = kv.stats().in_use * block_size
     for sequence in chain(scheduler.running, scheduler.waiting):
         hashes, length, start = sequence.chain.hashes, len(sequence.tokens), sequence.computed
         if sequence.lease is None:
@@ -114,7 +123,7 @@ def measure_load(scheduler: Scheduler, rates: Rates) -> tuple[Load, Set[int]]:
             kv_tokens += length - start
         if length - start > 1:
             prefill_s += rates.prefill_s(start, length)
-            if pool.caching:
+            if kv.caching:
                 coming.update(hashes[start // block_size :])
         decode_s += rates.decode_s(length)
     return Load(prefill_s, decode_s, len(scheduler.sequences), kv_tokens), coming

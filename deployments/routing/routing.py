@@ -13,7 +13,7 @@ from random import Random
 from typing import NamedTuple, TypeVar
 
 from warmkv.deployments.routing.rates import Rates
-from warmkv.deployments.routing.report import Load, Report, ticket
+from warmkv.deployments.routing.report import Load, Report, request_hash
 from warmkv.deployments.routing.summary import Query
 from warmkv.engine.kv.token_chain import TokenChain
 
@@ -59,12 +59,14 @@ class Router:
 
     def __init__(self, seed: int | None = None) -> None:
         self._random = Random(seed)
-        self._placements: OrderedDict[int, Placement] = OrderedDict()  # by ticket, oldest first
+        self._placements: OrderedDict[int, Placement] = (
+            OrderedDict()
+        )  # by request hash, oldest first
         # Equal costs go by turns. Newcomers stand first, in an order that differs between routers.
         self._turns: dict[str, float] = {}
         self._placed = 0
         # For the first blocks of recent prompts: by hash, the tokens that came next.
-        self._sequels: OrderedDict[int, bytes] = OrderedDict()
+        self._continuations: OrderedDict[int, bytes] = OrderedDict()
 
     def route(
         self, chain: TokenChain, reusable: int, reports: Mapping[str, Report | None], now: float
@@ -94,21 +96,21 @@ class Router:
         length = len(chain.tokens)
         load = Load(rates.prefill_s(cached, length), rates.decode_s(length), 1, length - cached)
         placement = Placement(replica, chain.hashes, load, now + PLACEMENT_EXPIRY_S)
-        _remember(self._placements, ticket(request_id), placement, MAX_PLACEMENTS)
-        for block_hash, sequel in _first_sequels(chain):
-            _remember(self._sequels, block_hash, sequel, MAX_TEMPLATE_BLOCKS_KEPT)
+        _remember(self._placements, request_hash(request_id), placement, MAX_PLACEMENTS)
+        for block_hash, continuation in _first_continuations(chain):
+            _remember(self._continuations, block_hash, continuation, MAX_TEMPLATE_BLOCKS_KEPT)
         self._placed += 1
         self._turns[replica] = self._placed
 
     def finish(self, request_id: str) -> None:
         """A request has ended. It is no load any more, but its prefix stays where it went."""
-        key = ticket(request_id)
+        key = request_hash(request_id)
         if placement := self._placements.get(key):
             self._placements[key] = placement._replace(load=Load())
 
     def forget(self, request_id: str) -> None:
         """A request never reached the replica on which it was placed."""
-        self._placements.pop(ticket(request_id), None)
+        self._placements.pop(request_hash(request_id), None)
 
     def _unreported_placements(
         self, reports: Mapping[str, Report | None], now: float
@@ -126,9 +128,9 @@ class Router:
     def _template_tokens(self, chain: TokenChain) -> int:
         """The length of a short start after which another prompt went on differently."""
         blocks = 0
-        for position, (block_hash, sequel) in enumerate(_first_sequels(chain), start=1):
-            other = self._sequels.get(block_hash, sequel)
-            if not (sequel.startswith(other) or other.startswith(sequel)):
+        for position, (block_hash, continuation) in enumerate(_first_continuations(chain), start=1):
+            other = self._continuations.get(block_hash, continuation)
+            if not (continuation.startswith(other) or other.startswith(continuation)):
                 blocks = position
         return blocks * chain.block_size
 
@@ -166,13 +168,13 @@ def _load_s(report: Report | None, placements: list[Placement], rates: Rates) ->
         kv_tokens += placement.load.kv_tokens
     seconds = prefill_s + DECODE_STEPS * decode_s
     if report:
-        fullness = max((sequences + 1) / report.seats, kv_tokens / report.pool_tokens)
+        fullness = max((sequences + 1) / report.slots, kv_tokens / report.pool_tokens)
         if fullness > 1:
             seconds += (fullness - 1) * TYPICAL_ANSWER_TOKENS * (rates.step_s + decode_s / fullness)
     return seconds
 
 
-def _first_sequels(chain: TokenChain) -> Iterator[tuple[int, bytes]]:
+def _first_continuations(chain: TokenChain) -> Iterator[tuple[int, bytes]]:
     for position, block_hash in enumerate(chain.hashes[: MAX_TEMPLATE_TOKENS // chain.block_size]):
         yield block_hash, chain.block_bytes(position + 1)
 

@@ -1,13 +1,13 @@
 """How many replicas the load needs. Ray Serve averages the signals, and applies delays and bounds.
 
-A replica's pressure is 1 when the first of its queue, its seats and its KV pool reaches its target.
+A replica's pressure is 1 when the first of its queue, its slots and its KV pool reaches its target.
 """
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-TARGET_SEAT_SHARE = 0.75
+TARGET_SLOT_SHARE = 0.75
 TARGET_KV_SHARE = 0.75
 # A backlog grows for as long as new replicas take to start, and one long prompt is no reason to add
 # many. So a replica asks for at most one more, and the fleet at most doubles before they run.
@@ -20,7 +20,7 @@ class Signals(NamedTuple):
     """One replica's load. Each field can be averaged over time."""
 
     queued_s: float = 0.0  # prefill that is still to compute
-    seat_share: float = 0.0  # running and waiting requests, of the batch's seats
+    slot_share: float = 0.0  # running and waiting requests, of the batch's slots
     kv_share: float = 0.0  # the KV that they need, of the pool. Cached blocks are no load
     prefill_share: float = 0.0  # of the time
 
@@ -53,7 +53,7 @@ def desired_replicas(
 def replica_pressure(signals: Signals, target_ttft_s: float) -> float:
     highest = max(
         signals.queued_s / target_ttft_s,
-        signals.seat_share / TARGET_SEAT_SHARE,
+        signals.slot_share / TARGET_SLOT_SHARE,
         signals.kv_share / TARGET_KV_SHARE,
     )
     return min(highest, MAX_PRESSURE)

@@ -5,8 +5,8 @@ import math
 from warmkv.deployments.routing.transfers import TransferLimits
 from warmkv.deployments.settings import ServerSettings
 
-# In one message. Blocks are pinned between steps, so a busy replica moves one parcel a step.
-PARCEL_BYTES = {"cpu": 32 * 2**20, "cuda": 256 * 2**20}
+# In one message. Blocks are pinned between steps, so a busy replica moves one batch a step.
+TRANSFER_BATCH_BYTES = {"cpu": 32 * 2**20, "cuda": 256 * 2**20}
 MAX_PULLS = 4  # for requests, at one time in one replica
 
 PULL_DEADLINE_S = 5.0

@@ -1,20 +1,16 @@
 """Which KV is worth moving: for one request, from a leaving replica, and to a new one."""
 
-from array import array
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from warmkv.deployments.routing.report import Report
 from warmkv.deployments.routing.routing import Route
 from warmkv.deployments.routing.summary import Query
-from warmkv.engine.kv.block_pool import Block, BlockPool
 from warmkv.engine.kv.token_chain import TokenChain
 
 PULL_ADVANTAGE = 2  # a pull must be this many times quicker, since it may find the prefix gone
-HOT_USES = 3  # holders, or branches, that make a prefix a shared one
-MAX_PREFIXES = 1024
 HAND_OFF_SHARE = 0.5  # of a fair share
 JOIN_POOL_SHARE = 0.5
 
@@ -53,37 +49,6 @@ def plan_pull(route: Route, replica: str, limits: TransferLimits) -> Pull | None
     return Pull(holder, stop)
 
 
-class CachedPrefixes:
-    """A pool's prefixes, most valuable first: the widely shared, then the most recently used.
-
-    Make it on the pool's thread, which is quick. Any thread may then read it. With `since`, it has
-    only the prefixes that are new or have grown since then.
-    """
-
-    def __init__(self, pool: BlockPool, since: "CachedPrefixes | None" = None) -> None:
-        self._block_size = pool.block_size
-        self._contents = {block: block.contents for block in pool.index.values() if block.contents}
-        hot = [it for it in self._contents if it.holders >= HOT_USES or it.children >= HOT_USES]
-        # A prefix that several requests hold is one prefix, which ends where they part.
-        holders_past = {self._contents[block].parent: block.holders for block in hot}
-        shared = [it for it in hot if it.children > 1 or holders_past.get(it) != it.holders]
-        shared.sort(key=lambda block: max(block.holders, block.children), reverse=True)
-        in_use = [it for it in self._contents if 0 < it.holders < HOT_USES]
-        leaves = [block for block in (*in_use, *reversed(pool.cached)) if not block.children]
-        old = since._contents if since else {}
-        new = [it for it in shared + leaves if old.get(it) != it.contents]
-        self._ends = new[:MAX_PREFIXES]
-
-    def __iter__(self) -> Iterator[TokenChain]:
-        for end in self._ends:
-            blocks = []
-            link: Block | str = end
-            while isinstance(link, Block):
-                blocks.append(self._contents[link].tokens)
-                link = self._contents[link].parent
-            yield TokenChain(array("i", b"".join(reversed(blocks))), self._block_size, link)
-
-
 class Move(NamedTuple):
     receiver: str
     chain: TokenChain
@@ -91,7 +56,7 @@ class Move(NamedTuple):
 
 
 def plan_hand_off(
-    prefixes: CachedPrefixes, stayers: Mapping[str, Report], limits: TransferLimits
+    prefixes: Iterable[TokenChain], stayers: Mapping[str, Report], limits: TransferLimits
 ) -> list[Move]:
     """What a leaving replica sends to whom, in order.
 
@@ -107,7 +72,7 @@ def plan_hand_off(
 
 
 def plan_warm_start(
-    prefixes: CachedPrefixes, joiner: Report, siblings: int, limits: TransferLimits
+    prefixes: Iterable[TokenChain], joiner: Report, siblings: int, limits: TransferLimits
 ) -> list[TokenChain]:
     """What a new replica takes from one of its `siblings`, in order. They share the limits."""
     share = replace(limits, max_bytes=limits.max_bytes // siblings, max_s=limits.max_s / siblings)
@@ -116,7 +81,7 @@ def plan_warm_start(
 
 
 def _plan_moves(
-    prefixes: CachedPrefixes,
+    prefixes: Iterable[TokenChain],
     receivers: Mapping[str, Report],
     room: dict[str, int],
     limits: TransferLimits,
@@ -136,7 +101,7 @@ def _plan_moves(
         tokens = min(lacking[name], room[name], limits.max_tokens) // block_size * block_size
         if tokens:
             cut = TokenChain(
-                chain.tokens[: length - lacking[name] + tokens], block_size, chain.salt
+                chain.tokens[: length - lacking[name] + tokens], block_size, chain.namespace
             )
             moves.append(Move(name, cut, tokens))
             sent[name].update(cut.hashes)

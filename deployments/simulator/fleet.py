@@ -3,7 +3,7 @@
 from collections import deque
 from itertools import count
 
-from warmkv.deployments.routing.transfers import CachedPrefixes, plan_hand_off, plan_warm_start
+from warmkv.deployments.routing.transfers import plan_hand_off, plan_warm_start
 from warmkv.deployments.simulator import autoscaler
 from warmkv.deployments.simulator.clock import Clock, Process
 from warmkv.deployments.simulator.policies import POLICIES
@@ -11,12 +11,12 @@ from warmkv.deployments.simulator.replica import Replica
 from warmkv.deployments.simulator.results import Outcome, Run
 from warmkv.deployments.simulator.settings import SimulationSettings
 from warmkv.deployments.simulator.trace import TracedRequest, arrivals
-from warmkv.engine.kv.block_pool import BlockPool
+from warmkv.engine.kv.manager import KVCacheManager
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.scheduler.request import Request, Update
 from warmkv.engine.scheduler.sampling_params import SamplingParams
 
-REQUESTS_PER_SEAT = 2  # any more wait unrouted, which keeps an overloaded run quick
+REQUESTS_PER_SLOT = 2  # any more wait unrouted, which keeps an overloaded run quick
 
 
 def simulate(trace: list[TracedRequest], policy: str, settings: SimulationSettings) -> Run:
@@ -31,7 +31,7 @@ class Fleet:
         self._hand_off_limits = settings.transfer_limits(settings.hand_off_max_s)
         self._shared_pool = None
         if self._policy.shares_pool:
-            self._shared_pool = BlockPool(settings.fleet_blocks, settings.block_size)
+            self._shared_pool = KVCacheManager(settings.fleet_blocks, settings.block_size)
         self._names = map(str, count())
         self._wanted = [next(self._names) for _ in range(settings.replicas)]  # oldest first
         self._serving = {name: self._new_replica(name) for name in self._wanted}
@@ -52,7 +52,7 @@ class Fleet:
 
     def _new_replica(self, name: str) -> Replica:
         settings = self._settings
-        pool = self._shared_pool or BlockPool(settings.pool_blocks, settings.block_size)
+        pool = self._shared_pool or KVCacheManager(settings.pool_blocks, settings.block_size)
         return Replica(name, pool, settings, self._clock, self._record)
 
     def _arrivals(self, trace: list[TracedRequest]) -> Process:
@@ -66,7 +66,7 @@ class Fleet:
             self._dispatch()
 
     def _dispatch(self) -> None:
-        room = len(self._serving) * self._settings.max_num_seqs * REQUESTS_PER_SEAT
+        room = len(self._serving) * self._settings.max_num_seqs * REQUESTS_PER_SLOT
         while self._backlog and len(self._underway) < room:
             self._clock.start(self._backlog.popleft())
 
@@ -127,9 +127,12 @@ class Fleet:
         joiner = self._new_replica(name)
         siblings = list(self._serving.values()) if self._policy.moves_kv else []
         for sibling in siblings if name in self._wanted else []:
-            prefixes, report = CachedPrefixes(sibling.scheduler.pool), joiner.reporter.report()
-            for chain in plan_warm_start(prefixes, report, len(siblings), self._hand_off_limits):
+            prefixes, report = sibling.kv.prefixes(), joiner.reporter.report()
+            chains = plan_warm_start(prefixes, report, len(siblings), self._hand_off_limits)
+            for chain in chains:
                 yield from self._copy(chain, sibling, joiner)
+            joiner.kv.refresh(chains)
+            sibling.kv.refresh(chains)
         if name in self._wanted:
             self._serving[name] = joiner
             self._run.sizes.append((self._clock.now, len(self._serving)))
@@ -138,7 +141,10 @@ class Fleet:
     def _leave(self, leaver: Replica) -> Process:
         yield self._settings.report_delay_s  # the routers tell it that it is leaving
         if self._policy.moves_kv:
-            stayers, prefixes = dict(self._serving), CachedPrefixes(leaver.scheduler.pool)
+            stayers, prefixes = dict(self._serving), leaver.kv.prefixes()
             reports = {name: stayer.reporter.report() for name, stayer in stayers.items()}
-            for move in plan_hand_off(prefixes, reports, self._hand_off_limits):
+            moves = plan_hand_off(prefixes, reports, self._hand_off_limits)
+            for move in moves:
                 yield from self._copy(move.chain, leaver, stayers[move.receiver])
+            for name, stayer in stayers.items():
+                stayer.kv.refresh(move.chain for move in moves if move.receiver == name)

@@ -8,7 +8,7 @@ from warmkv.deployments.routing.rates import Work
 from warmkv.deployments.routing.report import Report, Reporter
 from warmkv.deployments.simulator.clock import Clock, Process
 from warmkv.deployments.simulator.settings import SimulationSettings
-from warmkv.engine.kv.block_pool import BlockPool
+from warmkv.engine.kv.manager import KVCacheManager
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.scheduler.request import Request, TokenLimits, Update
 from warmkv.engine.scheduler.scheduler import Scheduler
@@ -44,14 +44,14 @@ class Replica:
     def __init__(
         self,
         name: str,
-        pool: BlockPool,
+        kv: KVCacheManager,
         settings: SimulationSettings,
         clock: Clock,
         deliver: Callable[[Update], None],
     ) -> None:
-        self.name = name
+        self.name, self.kv = name, kv
         self.scheduler = Scheduler(
-            pool,
+            kv,
             _CheckedAlready(2**31, settings.pool_blocks * settings.block_size),
             max_sequences=settings.max_num_seqs,
             max_step_tokens=settings.max_num_batched_tokens,
@@ -75,15 +75,15 @@ class Replica:
             self._clock.at(step.ends_at(begun), lambda: self._end_step(step))
 
     def held_tokens(self, chain: TokenChain) -> int:
-        return len(self.scheduler.pool.match(chain, len(chain.hashes))) * chain.block_size
+        return self.kv.match(chain) * chain.block_size
 
     def store(self, chain: TokenChain, tokens: int) -> None:
         """Cache the first `tokens` of `chain` as just used, room allowing."""
-        pool, blocks = self.scheduler.pool, tokens // chain.block_size
+        kv, blocks = self.kv, tokens // chain.block_size
         running = len(self.scheduler.running)
-        if lease := pool.acquire(chain, blocks=blocks, reusable=blocks, keep_available=running):
-            pool.publish(lease, tokens)
-            pool.release(lease)
+        if lease := kv.allocate(chain, blocks=blocks, reusable=blocks, keep_available=running):
+            kv.commit(lease, tokens)
+            kv.trim(lease)
 
     def keep_reporting(self) -> None:
         """Report after each period, until there is nothing new to tell."""

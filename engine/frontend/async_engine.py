@@ -1,69 +1,148 @@
-"""An engine's requests as asyncio streams."""
+"""An engine's requests as asyncio streams, for a replica and for `warmkv batch` alike."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+import contextlib
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterable
+from dataclasses import dataclass, field
 
 from warmkv.engine.engine import Engine
-from warmkv.engine.frontend.step_loop import EngineFailedError, EngineLoop
+from warmkv.engine.errors import OverloadedError, WithdrawnError
+from warmkv.engine.frontend.step_loop import STUCK_AFTER_S, EngineLoop
 from warmkv.engine.frontend.tenant_threads import TenantThreads
 from warmkv.engine.scheduler.request import Request, Update
-from warmkv.engine.scheduler.sequence import Constraint
+from warmkv.engine.scheduler.scheduler import Scheduler
+from warmkv.engine.scheduler.sequence import Chunk, Constraint
 
-CompileGrammar = Callable[[str, str], Constraint]  # takes a grammar and a tenant
+HOLD_SHARE = 0.95  # of the interval; the timer and the way to the client take the rest
 
 
-class ConstraintMaker:
-    def __init__(self, compile_grammar: CompileGrammar) -> None:
-        self._compile_grammar = compile_grammar
-        self._threads = TenantThreads()
-
-    async def __call__(self, request: Request) -> Constraint | None:
-        if request.grammar is None:
-            return None
-        tenant = request.tenant
-        return await self._threads.run(tenant, self._compile_grammar, request.grammar, tenant)
+@dataclass(slots=True)
+class _Stream:
+    held: list[Update] = field(default_factory=list)  # at most the request's answer
+    error: Exception | None = None
+    is_due: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class AsyncEngine:
-    """Create it on the event loop that uses it."""
+    """Create it on the event loop that uses it. `on_add` and `on_step` run on the step loop.
 
-    def __init__(self, engine: Engine, compile_grammar: CompileGrammar) -> None:
-        events = asyncio.get_running_loop()
-        self._constraint_of = ConstraintMaker(compile_grammar)
-        # An inbox holds at most its request's answer.
-        self._inboxes: dict[str, asyncio.Queue[Update | EngineFailedError]] = {}
+    A request's first update and its last are passed on at once. The others wait for a timer of
+    `interval_s` that all streams share, because every chunk costs a server about a millisecond.
+    """
 
-        def deliver(updates: list[Update]) -> None:
-            events.call_soon_threadsafe(self._distribute, updates)
-
-        def on_failure(failure: EngineFailedError) -> None:
-            events.call_soon_threadsafe(self._fail_all, failure)
-
-        self.loop = EngineLoop(engine, deliver, on_failure)
+    def __init__(
+        self,
+        engine: Engine,
+        compile_grammar: Callable[[str, str], Constraint],  # takes a grammar and a tenant
+        *,
+        interval_s: float = 0.0,
+        queue_timeout_s: float | None = None,
+        on_add: Callable[[str], None] = lambda request_id: None,
+        on_step: Callable[[list[Chunk], float], None] = lambda plan, seconds: None,
+        stuck_after_s: float = STUCK_AFTER_S,
+    ) -> None:
+        self._compile_grammar, self._threads = compile_grammar, TenantThreads()
+        self._hold_s, self._queue_timeout_s = HOLD_SHARE * interval_s, queue_timeout_s
+        self._on_add = on_add
+        self._events = asyncio.get_running_loop()
+        self._streams: dict[str, _Stream] = {}
+        # Shared with the step loop, which wakes the event loop only when it must.
+        self._steps: deque[list[Update]] = deque()
+        self._timer_is_set = False
+        self._stepped_at = time.monotonic()
+        self.loop = EngineLoop(engine, self._deliver, self._on_failure, on_step, stuck_after_s)
 
     async def stream(self, request: Request) -> AsyncGenerator[list[Update], None]:
-        constraint = await self._constraint_of(request)
-        inbox = self._inboxes[request.id] = asyncio.Queue()
+        """Yield the request's updates, one or more at a time. Closing the stream aborts it."""
+        stream = self._streams[request.id] = _Stream()
         try:
-            await self.loop.run(lambda engine: engine.scheduler.add(request, constraint))
-            while True:
-                updates: list[Update] = []
-                while not updates or not inbox.empty():
-                    if isinstance(item := await inbox.get(), EngineFailedError):
-                        raise item
-                    updates.append(item)
+            await self._add(request)
+            await self._wait_in_queue(request, stream)
+            while await stream.is_due.wait() and not stream.error:
+                stream.is_due.clear()
+                updates, stream.held = stream.held, []
                 yield updates
                 if updates[-1].finish_reason:
                     return
+            assert stream.error
+            raise stream.error
         finally:
-            del self._inboxes[request.id]
+            del self._streams[request.id]
             self.loop.call(lambda engine: engine.scheduler.abort(request.id))
 
-    def _distribute(self, updates: list[Update]) -> None:
-        for update in updates:
-            if inbox := self._inboxes.get(update.request_id):
-                inbox.put_nowait(update)
+    async def withdraw(self, request_ids: list[str]) -> None:
+        """End the streams of those of these requests that have not started."""
 
-    def _fail_all(self, failure: EngineFailedError) -> None:
-        for inbox in self._inboxes.values():
-            inbox.put_nowait(failure)
+        def select(engine: Engine) -> list[str]:
+            sequences = filter(None, map(engine.scheduler.sequences.get, request_ids))
+            return [it.request.id for it in sequences if not it.has_started]
+
+        self._fail(await self.loop.run(select), WithdrawnError())
+
+    async def _add(self, request: Request) -> None:
+        constraint, grammar, tenant = None, request.grammar, request.tenant
+        if grammar is not None:
+            constraint = await self._threads.run(tenant, self._compile_grammar, grammar, tenant)
+
+        def add(engine: Engine) -> None:
+            self._on_add(request.id)
+            engine.scheduler.add(request, constraint)
+
+        await self.loop.run(add)
+
+    async def _wait_in_queue(self, request: Request, stream: _Stream) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._queue_timeout_s):
+                    await stream.is_due.wait()
+                return
+            if await self.loop.run(lambda engine: may_refuse(engine.scheduler, request)):
+                raise OverloadedError(f"The request waited {self._queue_timeout_s:g} s in vain.")
+
+    def _deliver(self, updates: list[Update]) -> None:
+        """On the step loop's thread."""
+        self._steps.append(updates)
+        now = time.monotonic()  # uvloop's own clock stands still while its thread sleeps
+        step_s, self._stepped_at = now - self._stepped_at, now
+        if urgent := [it.request_id for it in updates if it.is_first or it.finish_reason]:
+            self._events.call_soon_threadsafe(self._release, urgent)
+        if len(urgent) < len(updates) and not self._timer_is_set:
+            self._timer_is_set = True
+            # After a step that outlasts the hold, waiting would probably merge nothing.
+            due_at = now + self._hold_s if step_s < self._hold_s else now
+            self._events.call_soon_threadsafe(self._set_timer, due_at)
+
+    def _on_failure(self, error: Exception) -> None:
+        """On any thread."""
+        self._events.call_soon_threadsafe(self._fail, self._streams, error)
+
+    def _set_timer(self, due_at: float) -> None:
+        self._events.call_later(due_at - time.monotonic(), self._release_all)
+
+    def _release_all(self) -> None:
+        self._timer_is_set = False  # first, so that a step which is missed here sets it again
+        self._release(self._streams)
+
+    def _release(self, request_ids: Iterable[str]) -> None:
+        while self._steps:
+            for update in self._steps.popleft():
+                if stream := self._streams.get(update.request_id):
+                    stream.held.append(update)
+        for request_id in request_ids:
+            if (stream := self._streams.get(request_id)) and stream.held:
+                stream.is_due.set()
+
+    def _fail(self, request_ids: Iterable[str], error: Exception) -> None:
+        for stream in filter(None, map(self._streams.get, request_ids)):
+            stream.error = error
+            stream.is_due.set()
+
+
+def may_refuse(scheduler: Scheduler, request: Request) -> bool:
+    """Whether `request` has not started, and no part of its response would be thrown away."""
+    sequence = scheduler.sequences.get(request.id)
+    if sequence is None or sequence.has_started or request.output:
+        return False
+    return all(other.request.response != request.response for other in scheduler.running)

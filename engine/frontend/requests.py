@@ -37,8 +37,8 @@ def token_array(tokens: Iterable[int]) -> array[int]:
         raise RequestError("A prompt must be text or the model's token ids.", "prompt") from error
 
 
-def cache_salt(tenant: str, extra: str | None) -> str:
-    """Whatever `extra` is, two tenants never share a salt."""
+def cache_namespace(tenant: str, extra: str | None) -> str:
+    """Whatever `extra` is, two tenants never share a namespace."""
     return json.dumps([tenant, extra]) if tenant or extra else ""
 
 

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from warmkv.engine.audit import AuditError, audit, audit_progress
+from warmkv.engine.audit import audit, audit_progress
 from warmkv.engine.engine import Engine
+from warmkv.engine.errors import AuditError, EngineFailedError
 from warmkv.engine.scheduler.request import Update
 from warmkv.engine.scheduler.sequence import Chunk
 
@@ -23,10 +24,6 @@ AUDIT_WINDOW_BLOCKS = 2048
 AUDIT_PERIOD_S = 2.0  # between windows under load
 IDLE_AUDIT_DELAY_S = 0.1  # a client's next turn often follows at once, and should not wait
 STUCK_AFTER_S = 120.0
-
-
-class EngineFailedError(RuntimeError):
-    """The step loop has ended or is stuck. The engine will not serve again."""
 
 
 class EngineLoop:
@@ -42,7 +39,6 @@ class EngineLoop:
         engine: Engine,
         deliver: Callable[[list[Update]], None],
         on_failure: Callable[[EngineFailedError], None],
-        *,
         observe: Callable[[list[Chunk], float], None] = lambda plan, seconds: None,
         stuck_after_s: float = STUCK_AFTER_S,
     ) -> None:
@@ -115,7 +111,7 @@ class EngineLoop:
         if finished:
             self._observe(finished, time.monotonic() - started)
         audit_progress(self._engine, step)
-        self._unaudited_blocks = len(self._engine.scheduler.pool.blocks)
+        self._unaudited_blocks = self._engine.kv.num_blocks
         if step.plan or step.updates:
             self._busy_since = time.monotonic()
         elif self._engine.has_work:
@@ -131,7 +127,7 @@ class EngineLoop:
             self._audit_next_window()
 
     def _audit_next_window(self) -> None:
-        total = len(self._engine.scheduler.pool.blocks)
+        total = self._engine.kv.num_blocks
         window = range(self._audit_cursor, min(self._audit_cursor + AUDIT_WINDOW_BLOCKS, total))
         audit(self._engine, window if len(window) < total else None)
         self._audit_cursor = window.stop % total

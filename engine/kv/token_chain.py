@@ -9,14 +9,14 @@ from xxhash import xxh3_64_intdigest
 
 
 class TokenChain:
-    """`hashes[i]` stands for the salt and every token up to the end of whole block `i`."""
+    """`hashes[i]` stands for the namespace and every token up to the end of whole block `i`."""
 
-    __slots__ = ("block_size", "hashes", "salt", "tokens")
+    __slots__ = ("block_size", "hashes", "namespace", "tokens")
 
-    def __init__(self, tokens: Iterable[int], block_size: int, salt: str = "") -> None:
+    def __init__(self, tokens: Iterable[int], block_size: int, namespace: str = "") -> None:
         self.tokens = array("i", tokens)
         self.block_size = block_size
-        self.salt = salt
+        self.namespace = namespace
         self.hashes: list[int] = []
         self._hash_new_blocks()
 
@@ -31,7 +31,11 @@ class TokenChain:
 
     def _hash_new_blocks(self) -> None:
         hashes, size = self.hashes, self.block_size * self.tokens.itemsize
-        seed = hashes[-1] if hashes else xxh3_64_intdigest(self.salt.encode(errors="surrogatepass"))
+        seed = (
+            hashes[-1]
+            if hashes
+            else xxh3_64_intdigest(self.namespace.encode(errors="surrogatepass"))
+        )
         data = self.tokens[len(hashes) * self.block_size :].tobytes()
         for stop in range(size, len(data) + 1, size):
             seed = xxh3_64_intdigest(data[stop - size : stop], seed)

@@ -12,9 +12,9 @@ from warmkv.kernels.interface import (
     GatedLinear,
     Heads,
     Kernels,
+    KVBlocks,
     Linear,
     Norm,
-    Pages,
     Rotation,
 )
 from warmkv.kernels.weights import Weight
@@ -65,18 +65,18 @@ class Decoder:
         ]
         self.hidden = self._buffers[1]
 
-    def forward(self, batch: Batch, cache: list[Pages], *, kv_only: bool = False) -> None:
+    def forward(self, batch: Batch, cache: list[KVBlocks], *, kv_only: bool = False) -> None:
         """Store the batch's KV and, unless `kv_only`, leave `head`'s input in `hidden`."""
         kernels, heads = self.kernels, self.heads
         residual, x, qkv, attended, gated = (rows[: len(batch.token_ids)] for rows in self._buffers)
         self.embedding.lookup(residual, batch.token_ids)
-        for index, (layer, pages) in enumerate(zip(self.layers, cache, strict=True)):
+        for index, (layer, blocks) in enumerate(zip(self.layers, cache, strict=True)):
             kernels.add_norm(x, residual, x if index else None, layer.attention_norm)
             layer.qkv.multiply(qkv, x)
-            kernels.rotate_and_store(qkv, heads, layer.rotation, pages, batch)
+            kernels.rotate_and_store(qkv, heads, layer.rotation, blocks, batch)
             if kv_only and layer is self.layers[-1]:
                 return
-            kernels.attend(attended, qkv, heads, pages, batch, layer.window)
+            kernels.attend(attended, qkv, heads, blocks, batch, layer.window)
             layer.attention_out.multiply(x, attended)
             kernels.add_norm(x, residual, x, layer.mlp_norm)
             layer.gate_up.multiply(gated, x)

@@ -22,10 +22,15 @@ class Request:
     seed: int = 0  # `params.seed`, or one that the caller drew
     choice: int = 0
     response: str = ""  # the same for all requests that make up one response
-    tenant: str = ""  # the scheduler shares its seats fairly between tenants
-    salt: str = ""  # only requests with equal salts share blocks
+    tenant: str = ""  # the scheduler shares its slots fairly between tenants
+    namespace: str = ""  # only requests with equal namespaces share blocks
     grammar: str | None = None
     output: tuple[int, ...] = ()  # tokens that another engine already generated
+    arrived_at: float = 0.0  # at the replica, by that process's `time.monotonic`
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.output)
 
     def known_tokens(self) -> array[int]:
         return self.prompt + array("i", self.output)
@@ -37,8 +42,7 @@ class Request:
 
     def reusable_blocks(self, block_size: int) -> int:
         """Before it has run."""
-        tokens = len(self.prompt) + len(self.output)
-        return reusable_blocks(tokens, 0 if self.scores_prompt else None, block_size)
+        return reusable_blocks(self.length, 0 if self.scores_prompt else None, block_size)
 
 
 def reusable_blocks(tokens: int, scored: int | None, block_size: int) -> int:
@@ -68,6 +72,7 @@ class Update:
     prompt_logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
     error: str | None = None
+    is_first: bool = False  # whether `token` is the first that this engine sampled for the request
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +88,7 @@ class TokenLimits:
         prompt, params = request.prompt, request.params
         if not prompt:
             raise RequestError("The prompt is empty.", "prompt")
-        room_needed = len(prompt) + len(request.output) + (params.max_tokens != 0)
+        room_needed = request.length + (params.max_tokens != 0)
         if room_needed > self.max_model_len:
             raise ContextLengthError(
                 f"This model's maximum context length is {self.max_model_len} tokens, prompt and "

@@ -17,7 +17,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
 from warmkv.engine.errors import RequestError
-from warmkv.engine.kv.block_pool import BlockPool, Lease, NextBlock
+from warmkv.engine.kv.block import Lease
+from warmkv.engine.kv.manager import KVCacheManager, NextBlock
 from warmkv.engine.scheduler.request import FinishReason, Request, TokenLimits, Update
 from warmkv.engine.scheduler.sequence import Chunk, ChunkResult, Constraint, Sequence
 from warmkv.engine.scheduler.waiting_queue import WaitingQueue
@@ -29,11 +30,11 @@ class Scheduler:
     """Call `schedule`, run the plan, then `commit` it. One more plan may be made in between."""
 
     def __init__(
-        self, pool: BlockPool, limits: TokenLimits, *, max_sequences: int, max_step_tokens: int
+        self, kv: KVCacheManager, limits: TokenLimits, *, max_sequences: int, max_step_tokens: int
     ) -> None:
-        if limits.max_model_len > len(pool.blocks) * pool.block_size:
+        if limits.max_model_len > kv.num_tokens:
             raise ValueError("The pool must hold one sequence of the greatest length.")
-        self.pool = pool
+        self.kv = kv
         self.limits = limits
         self.max_step_tokens = max_step_tokens
         # Every running sequence can have at least one token of each step.
@@ -48,7 +49,7 @@ class Scheduler:
         self.limits.check(request)
         if request.id in self.sequences:
             raise RequestError(f"Request {request.id!r} is already in the engine.")
-        sequence = Sequence(request, self.limits, self.pool.block_size, constraint)
+        sequence = Sequence(request, self.limits, self.kv.block_size, constraint)
         self.sequences[request.id] = sequence
         self.waiting.add(sequence)
 
@@ -57,7 +58,7 @@ class Scheduler:
         sequence = self.sequences.get(request_id)
         if sequence is None:
             return None
-        return self._finish(sequence, Update(request_id, sequence.cached_tokens or 0), "abort")
+        return self._finish(sequence, Update(request_id, sequence.cached_tokens), "abort")
 
     def schedule(self) -> list[Chunk]:
         """Plan the next step. An empty plan is an ordinary result."""
@@ -66,11 +67,15 @@ class Scheduler:
 
         def tokens_to_an_answer(prefill: Chunk) -> int:
             """Its own, or that of a shorter sequence which waits for its next block."""
-            lacking, block = prefill.stop - prefill.start, self.pool.next_to_publish(prefill.lease)
+            lacking, block = prefill.stop - prefill.start, self.kv.next_to_commit(prefill.lease)
             return min(lacking, awaited.get(block, lacking)) if block else lacking
 
         budget = self.max_step_tokens - len(plan)
-        return plan + _share_budget(prefilling, budget, tokens_to_an_answer)
+        plan += _share_budget(prefilling, budget, tokens_to_an_answer)
+        for chunk in plan:
+            if not chunk.sequence.has_started:
+                chunk.sequence.has_started = chunk.is_first = True
+        return plan
 
     def commit(self, plan: list[Chunk], results: list[ChunkResult]) -> list[Update]:
         """Take in what a step computed."""
@@ -89,17 +94,17 @@ class Scheduler:
         admitted: list[Sequence] = []
         refused: dict[str, Sequence] = {}  # by tenant
         awaited: dict[NextBlock, int] = {}
-        underway = set(filter(None, map(self.pool.next_to_publish, self.running.values())))
+        underway = set(filter(None, map(self.kv.next_to_commit, self.running.values())))
         victims: list[Sequence] = []
         counts = self._running_by_tenant
         for sequence in self.waiting.in_turn(counts, refused.keys(), self.max_sequences):
             if underway and (block := _needed_block(sequence, underway)):
-                lacking = len(sequence.tokens) - block[0] * self.pool.block_size
+                lacking = len(sequence.tokens) - block[0] * self.kv.block_size
                 awaited[block] = min(lacking, awaited.get(block, lacking))
                 continue  # soon a cache hit: a burst on one prefix computes it once
             if lease := self._start_running(sequence, refused.values()):
                 admitted.append(sequence)
-                if block := self.pool.next_to_publish(lease):
+                if block := self.kv.next_to_commit(lease):
                     underway.add(block)
             elif (victims := self._victims_for(sequence)) or len(refused) == MAX_REFUSALS:
                 break
@@ -122,7 +127,7 @@ class Scheduler:
             return []
         blocks, leases = self._blocks_of(sequence), [self.running[it] for it in candidates]
         chain, reusable = sequence.chain, sequence.reusable_blocks
-        rooms = self.pool.room_after_releases(chain, reusable, leases, needed=blocks)
+        rooms = self.kv.room_after_freeing(chain, reusable, leases, needed=blocks)
         for count, room in enumerate(rooms, start=1):
             if room >= blocks + len(self.running) - count:
                 return candidates[:count]
@@ -155,7 +160,7 @@ class Scheduler:
         """Chunks for the sequences that lack one token, and the pending prefills of the rest."""
         decodes: list[Chunk] = []
         prefills: list[Chunk] = []
-        block_size = self.pool.block_size
+        block_size = self.kv.block_size
         for sequence, lease in list(self.running.items()):
             if sequence.lease is None:
                 break  # preempted in this loop, like all that are younger
@@ -168,7 +173,7 @@ class Scheduler:
                 continue  # the running step samples its last token
             if start == len(lease.block_ids) * block_size:
                 # Nobody is preempted for a token that is still being sampled: it may be the last.
-                has_room = self._make_room(lease) if lacking else self.pool.grow(lease)
+                has_room = self._make_room(lease) if lacking else self.kv.grow(lease)
                 if not has_room:
                     continue
             sequence.planned = stop = start + 1
@@ -177,7 +182,7 @@ class Scheduler:
 
     def _make_room(self, lease: Lease) -> bool:
         """Grow `lease`, preempting from the youngest on. Those are not in the plan yet."""
-        while not self.pool.grow(lease):
+        while not self.kv.grow(lease):
             victim, victims_lease = next(reversed(self.running.items()))
             self._preempt(victim)
             if victims_lease is lease:
@@ -190,13 +195,13 @@ class Scheduler:
         self.preemptions += 1
 
     def _blocks_of(self, sequence: Sequence) -> int:
-        return -(-len(sequence.tokens) // self.pool.block_size)
+        return -(-len(sequence.tokens) // self.kv.block_size)
 
     def _start_running(self, sequence: Sequence, overtaken: Iterable[Sequence]) -> Lease | None:
         if len(self.running) == self.max_sequences:
             return None
-        block_size = self.pool.block_size
-        lease = self.pool.acquire(
+        block_size = self.kv.block_size
+        lease = self.kv.allocate(
             sequence.chain,
             blocks=self._blocks_of(sequence),
             reusable=sequence.reusable_blocks,
@@ -210,14 +215,14 @@ class Scheduler:
         for other in overtaken:
             other.overtaken_by.add(lease)
         sequence.computed = sequence.planned = lease.shared * block_size
-        if sequence.cached_tokens is None:
+        if not sequence.has_started:
             sequence.cached_tokens = min(sequence.computed, len(sequence.request.prompt))
         self._running_by_tenant[sequence.request.tenant] += 1
         return lease
 
     def _stop_running(self, sequence: Sequence, *, discard: bool = False) -> None:
         """The one way in which blocks go back: on finish, abort, preemption and failure."""
-        self.pool.release(self.running.pop(sequence), discard=discard)
+        self.kv.trim(self.running.pop(sequence), discard=discard)
         sequence.lease = None
         sequence.computed = sequence.planned = 0
         counts, tenant = self._running_by_tenant, sequence.request.tenant
@@ -227,14 +232,14 @@ class Scheduler:
 
     def _advance(self, chunk: Chunk, result: ChunkResult) -> Update | None:
         sequence, token = chunk.sequence, result.token
-        update = Update(sequence.request.id, sequence.cached_tokens or 0)
+        update = Update(sequence.request.id, sequence.cached_tokens)
         update.error = result.error
         if result.error is not None and not result.kv_is_sound:
             return self._finish(sequence, update, "error", discard=True)
 
         sequence.computed = computed = chunk.stop
-        if computed // self.pool.block_size > chunk.lease.shared:
-            self.pool.publish(chunk.lease, computed)
+        if computed // self.kv.block_size > chunk.lease.shared:
+            self.kv.commit(chunk.lease, computed)
         if result.error is not None:
             return self._finish(sequence, update, "error")
         if result.prompt_logprobs and sequence.prompt_logprobs is not None:
@@ -248,6 +253,7 @@ class Scheduler:
         if token is None:
             return self._finish(sequence, update, "length")  # it had no room for an answer
         update.token, update.logprobs = token, result.logprobs
+        update.is_first = computed == sequence.request.length
         sequence.chain.append(token)
         if token in sequence.stop_tokens:
             return self._finish(sequence, update, "stop")

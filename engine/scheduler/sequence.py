@@ -6,7 +6,7 @@ from array import array
 from dataclasses import dataclass
 from typing import Protocol
 
-from warmkv.engine.kv.block_pool import Lease
+from warmkv.engine.kv.block import Lease
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.scheduler.request import Request, TokenLimits, TokenLogprobs, reusable_blocks
 
@@ -19,7 +19,7 @@ class Constraint(Protocol):
 
 
 class Sequence:
-    """Only the scheduler writes these fields.
+    """Only the scheduler writes these fields, though the runner advances the `constraint`.
 
     While a sequence runs, `computed <= planned <= len(tokens)` between steps.
     """
@@ -29,6 +29,7 @@ class Sequence:
         "chain",
         "computed",
         "constraint",
+        "has_started",
         "lease",
         "max_length",
         "overtaken_by",
@@ -46,7 +47,7 @@ class Sequence:
         params = request.params
         self.request = request
         self.constraint = constraint
-        self.chain = TokenChain(request.known_tokens(), block_size, request.salt)
+        self.chain = TokenChain(request.known_tokens(), block_size, request.namespace)
         self.tokens = self.chain.tokens  # the prompt, then the output
         self.max_length = limits.max_model_len
         if params.max_tokens is not None:
@@ -62,7 +63,8 @@ class Sequence:
         self.overtaken_by: set[Lease] = set()
         self.computed = 0  # tokens whose KV is written
         self.planned = 0  # the same, counting steps that are still running
-        self.cached_tokens: int | None = None  # fixed at the first admission
+        self.has_started = False  # whether it has been in a plan; a preemption does not undo that
+        self.cached_tokens = 0  # fixed once it has started
         # Those gathered so far; None when they are not wanted, or already delivered.
         self.prompt_logprobs: list[TokenLogprobs] | None = None
         if request.scores_prompt:
@@ -87,6 +89,7 @@ class Chunk:
     start: int
     stop: int
     samples: bool
+    is_first: bool = False  # the one with which its sequence starts
 
 
 @dataclass(slots=True)

@@ -35,11 +35,12 @@ class CpuArithmeticError(StartupError):
 class Device(Protocol):
     name: str  # for people
     arithmetic: str  # KV that was computed under another has other bits
+    libraries: tuple[str, ...]  # the modules whose versions may change those bits
     kernels: Kernels
     kv_dtype: torch.dtype
     overlaps: bool  # whether work is only queued, so that the host can prepare the next step
 
-    def check_kernels(self, spec: ModelSpec, page_size: int) -> None:
+    def check_kernels(self, spec: ModelSpec, block_size: int) -> None:
         """Raise `StartupError` unless the kernels are right here. The weights are loaded first."""
 
     def free_bytes(self, run_largest_step: Callable[[], object]) -> int:
@@ -66,11 +67,12 @@ class Device(Protocol):
 
 class Cpu:
     overlaps = False
+    libraries: tuple[str, ...] = ("torch", "numba")
 
     def __init__(self, settings: EngineSettings, kernels: Kernels | None = None) -> None:
         from warmkv.kernels.cpu.arithmetic import Arithmetic
         from warmkv.kernels.cpu.backend import CpuKernels
-        from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
+        from warmkv.kernels.cpu.integer.blocks import INT16_PAIRS
 
         threads = settings.threads or available_cores()
         self.kernels = kernels or CpuKernels(threads, _cpu_arithmetic(settings))
@@ -85,11 +87,11 @@ class Cpu:
         else:
             self.kv_dtype = INT16_PAIRS
 
-    def check_kernels(self, spec: ModelSpec, page_size: int) -> None:
+    def check_kernels(self, spec: ModelSpec, block_size: int) -> None:
         from warmkv.kernels.cpu.backend import CpuKernels
         from warmkv.kernels.cpu.guard import find_fault
 
-        kernels, shapes = self.kernels, _shapes(spec, page_size)
+        kernels, shapes = self.kernels, _shapes(spec, block_size)
         if isinstance(kernels, CpuKernels) and (
             fault := find_fault(kernels, shapes, self.kv_dtype)
         ):
@@ -133,24 +135,26 @@ class Gpu:
                 f"Setting 'device' is cuda, but torch {torch.__version__} sees no GPU. "
                 "Check the driver and CUDA_VISIBLE_DEVICES, and that torch is a CUDA build."
             )
-        card = torch.cuda.get_device_name()
+        gpu = torch.cuda.get_device_name()
         if torch.cuda.get_device_capability() < (8, 0):
             raise StartupError(
-                f"{card} is too old: the kernels need compute capability 8.0 (Ampere) or newer. "
+                f"{gpu} is too old: the kernels need compute capability 8.0 (Ampere) or newer. "
                 "Set 'device' to cpu."
             )
         details = f"{settings.dtype}, {settings.attention_backend} attention"
-        self.name = f"{card} ({details}{', exact' if settings.exact else ''})"
-        self.arithmetic: str = settings.dtype
+        self.name = f"{gpu} ({details}{', exact' if settings.exact else ''})"
+        self.arithmetic = self.name
+        flash = ("flash_attn",) if settings.attention_backend == "flash-attn" else ()
+        self.libraries: tuple[str, ...] = ("torch", "triton", *flash)
         self.kernels = kernels or _cuda_kernels(settings)
         self.kv_dtype = self.kernels.dtype
         self._side_stream = torch.cuda.Stream()
 
-    def check_kernels(self, spec: ModelSpec, page_size: int) -> None:
+    def check_kernels(self, spec: ModelSpec, block_size: int) -> None:
         from warmkv.kernels.cuda.backend import CudaKernels
         from warmkv.kernels.cuda.guard import find_fault
 
-        shapes = _shapes(spec, page_size)
+        shapes = _shapes(spec, block_size)
         if isinstance(self.kernels, CudaKernels) and (fault := find_fault(self.kernels, shapes)):
             raise StartupError(f"{self.name} failed its start-up check. {fault}")
 
@@ -196,9 +200,9 @@ class Gpu:
             self._side_stream.synchronize()
 
 
-def _shapes(spec: ModelSpec, page_size: int) -> Shapes:
+def _shapes(spec: ModelSpec, block_size: int) -> Shapes:
     heads = Heads(spec.query_heads, spec.kv_heads, spec.head_size)
-    return Shapes(spec.hidden_size, heads, page_size, bool(spec.window), spec.qk_norm)
+    return Shapes(spec.hidden_size, heads, block_size, bool(spec.window), spec.qk_norm)
 
 
 def _cpu_arithmetic(settings: EngineSettings) -> "Arithmetic":

@@ -11,47 +11,47 @@ class StepInputs:
     """Buffers made once, so that a recorded step finds each new plan at the same addresses."""
 
     def __init__(
-        self, device: Device, max_tokens: int, max_sequences: int, max_pages: int, spare_page: int
+        self, device: Device, max_tokens: int, max_sequences: int, max_blocks: int, spare_block: int
     ) -> None:
         self._device = device
-        self._spare_page = spare_page
+        self._spare_block = spare_block
         self._arrays = (
             np.zeros((3, max_tokens), np.int32),  # token ids, positions, sequence ids
             np.zeros(max_sequences + 1, np.int32),
-            np.zeros((max_sequences, max_pages), np.int32),
+            np.zeros((max_sequences, max_blocks), np.int32),
         )
-        self._per_token, self._query_starts, self._page_table = map(device.upload, self._arrays)
+        self._per_token, self._query_starts, self._block_table = map(device.upload, self._arrays)
         self.token_ids = self._per_token[0]
 
     def load(self, plan: list[Chunk], sequences: int) -> None:
-        """Pad the plan to `sequences` with rows of one token, whose KV goes to the spare page.
+        """Pad the plan to `sequences` with rows of one token, whose KV goes to the spare block.
 
         A token that is still being sampled is left as 0.
         """
-        per_token, query_starts, page_table = self._arrays
+        per_token, query_starts, block_table = self._arrays
         token_ids: list[int] = []
         positions: list[int] = []
         sequence_ids: list[int] = []
-        pages = 1
+        blocks = 1
         for row, chunk in enumerate(plan):
             token_ids += chunk.sequence.tokens[chunk.start : chunk.stop] or (0,)
             positions += range(chunk.start, chunk.stop)
             sequence_ids += [row] * (chunk.stop - chunk.start)
             query_starts[row + 1] = len(positions)
             block_ids = chunk.lease.block_ids
-            page_table[row, : len(block_ids)] = block_ids
-            pages = max(pages, len(block_ids))
+            block_table[row, : len(block_ids)] = block_ids
+            blocks = max(blocks, len(block_ids))
         for row in range(len(plan), sequences):
             token_ids.append(0)
             positions.append(0)
             sequence_ids.append(row)
             query_starts[row + 1] = len(positions)
-            page_table[row, 0] = self._spare_page
+            block_table[row, 0] = self._spare_block
         per_token[:, : len(positions)] = token_ids, positions, sequence_ids
 
         self._device.refresh(self._per_token, per_token, (slice(3), slice(len(positions))))
         self._device.refresh(self._query_starts, query_starts, (slice(sequences + 1),))
-        self._device.refresh(self._page_table, page_table, (slice(sequences), slice(pages)))
+        self._device.refresh(self._block_table, block_table, (slice(sequences), slice(blocks)))
 
     def batch(self, tokens: int, sequences: int, longest_query: int) -> Batch:
         """Views of the buffers. They show whatever plan is loaded when a kernel reads them."""
@@ -61,6 +61,6 @@ class StepInputs:
             positions=positions,
             sequence_ids=sequence_ids,
             query_starts=self._query_starts[: sequences + 1],
-            page_table=self._page_table[:sequences],
+            block_table=self._block_table[:sequences],
             longest_query=longest_query,
         )

@@ -1,4 +1,4 @@
-"""The pool's memory. Block `i` of the pool is page `i` of every layer."""
+"""The pool's memory. A block's id is its index in the keys and the values of every layer."""
 
 import math
 from collections.abc import Sequence
@@ -8,19 +8,16 @@ import torch
 from torch import Tensor
 
 from warmkv.engine.worker.devices import Device
-from warmkv.kernels.interface import Pages
+from warmkv.kernels.interface import KVBlocks
 
 
 @dataclass(frozen=True)
 class CacheFormat:
-    """Two engines of one model can exchange blocks when their formats are equal."""
-
     layers: int
     block_size: int
-    key_shape: tuple[int, ...]  # of one page
+    key_shape: tuple[int, ...]  # of one block in one layer
     value_shape: tuple[int, ...]
     dtype: torch.dtype
-    arithmetic: str  # as `Device` has it
 
     @property
     def block_bytes(self) -> int:
@@ -32,24 +29,26 @@ class KVCache:
     def __init__(self, form: CacheFormat, blocks: int, device: Device) -> None:
         self.format = form
         self._device = device
-        self.spare_page = blocks  # in no block, for rows whose KV nobody wants
+        self.spare_block = blocks  # outside the pool, for rows whose KV nobody wants
         self.keys, self.values = (
             device.kernels.allocate((form.layers, blocks + 1, *shape), form.dtype)
             for shape in (form.key_shape, form.value_shape)
         )
         self.layers = [
-            Pages(keys, values, form.block_size)
+            KVBlocks(keys, values, form.block_size)
             for keys, values in zip(self.keys, self.values, strict=True)
         ]
 
     def read(self, block_ids: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Copy blocks' keys and values to the host, each `[layers, blocks, ...]`."""
         with self._device.beside_steps():
-            pages = torch.tensor(block_ids, device=self.keys.device)
-            return self.keys.index_select(1, pages).cpu(), self.values.index_select(1, pages).cpu()
+            indices = torch.tensor(block_ids, device=self.keys.device)
+            return self.keys.index_select(1, indices).cpu(), self.values.index_select(
+                1, indices
+            ).cpu()
 
     def write(self, block_ids: Sequence[int], keys: Tensor, values: Tensor) -> None:
-        pages = list(block_ids)
+        indices = list(block_ids)
         with self._device.beside_steps():
-            self.keys[:, pages] = keys.to(self.keys.device)
-            self.values[:, pages] = values.to(self.values.device)
+            self.keys[:, indices] = keys.to(self.keys.device)
+            self.values[:, indices] = values.to(self.values.device)

@@ -34,9 +34,9 @@ class Runner:
         self.overlaps = device.overlaps
         self._kernels = kernels = decoder.kernels
         self._device = device
-        max_pages = -(-max_length // cache.format.block_size)
+        max_blocks = -(-max_length // cache.format.block_size)
         self._inputs = StepInputs(
-            device, len(decoder.hidden), max_sequences, max_pages, cache.spare_page
+            device, len(decoder.hidden), max_sequences, max_blocks, cache.spare_block
         )
         self._logits = torch.empty(
             max_sequences, decoder.spec.vocab_size, dtype=torch.float32, device=kernels.device

@@ -3,7 +3,7 @@
 from array import array
 
 from warmkv.engine.errors import StartupError
-from warmkv.engine.kv.block_pool import Lease
+from warmkv.engine.kv.block import Lease
 from warmkv.engine.scheduler.request import Request, TokenLimits
 from warmkv.engine.scheduler.sampling_params import MAX_LOGPROBS, SamplingParams
 from warmkv.engine.scheduler.sequence import Chunk, Sequence
@@ -20,8 +20,8 @@ class _AllowsAll:
         return self._mask
 
 
-def rehearse(runner: Runner, *, tokens: int, sequences: int, max_length: int) -> None:
-    """Run one step, with the costliest sampling. All of its KV goes to the spare page."""
+def warm_up(runner: Runner, *, tokens: int, sequences: int, max_length: int) -> None:
+    """Run one step, with the costliest sampling. All of its KV goes to the spare block."""
     vocab_size, block_size = runner.decoder.spec.vocab_size, runner.cache.format.block_size
     limits, constraint = TokenLimits(vocab_size, max_length), _AllowsAll(vocab_size)
     plan = []
@@ -29,8 +29,8 @@ def rehearse(runner: Runner, *, tokens: int, sequences: int, max_length: int) ->
         length = min((tokens + index) // sequences, max_length)
         request = Request(id=str(index), prompt=array("i", [0]) * length, params=_COSTLIEST)
         sequence = Sequence(request, limits, block_size, constraint)
-        pages = array("i", [runner.cache.spare_page]) * -(-length // block_size)
-        plan.append(Chunk(sequence, Lease(sequence.chain, pages), 0, length, samples=True))
+        blocks = array("i", [runner.cache.spare_block]) * -(-length // block_size)
+        plan.append(Chunk(sequence, Lease(sequence.chain, blocks), 0, length, samples=True))
     for result in runner.launch(plan)():
         if result.error:
             raise StartupError(f"The model failed its warm-up. {result.error}")

@@ -9,21 +9,21 @@ from torch import Tensor
 
 from warmkv.kernels.cpu import sampling, spans
 from warmkv.kernels.cpu.arithmetic import Arithmetic
+from warmkv.kernels.cpu.blocks import paged, rotation_of
 from warmkv.kernels.cpu.floating import attention as float_attention
+from warmkv.kernels.cpu.floating import blocks as float_blocks
 from warmkv.kernels.cpu.floating import linear as float_linear
 from warmkv.kernels.cpu.floating import packing as float_packing
-from warmkv.kernels.cpu.floating import pages as float_pages
 from warmkv.kernels.cpu.integer import attention as integer_attention
+from warmkv.kernels.cpu.integer import blocks as integer_blocks
 from warmkv.kernels.cpu.integer import linear as integer_linear
-from warmkv.kernels.cpu.integer import pages as integer_pages
+from warmkv.kernels.cpu.integer.blocks import INT16_PAIRS
 from warmkv.kernels.cpu.integer.packing import pack_dense, pack_quantized
-from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
 from warmkv.kernels.cpu.memory import Arena
 from warmkv.kernels.cpu.norm import add_norm
-from warmkv.kernels.cpu.pages import paged, rotation_of
 from warmkv.kernels.cpu.program import Call, Program
 from warmkv.kernels.cpu.workers import Workers
-from warmkv.kernels.interface import Batch, Heads, Norm, Pages, PageShapes, Rotation
+from warmkv.kernels.interface import Batch, BlockShapes, Heads, KVBlocks, Norm, Rotation
 from warmkv.kernels.weights import Quantized, Weight, WeightFormat, format_of
 
 
@@ -81,7 +81,7 @@ class CpuKernels:
     dtype = torch.float32
 
     def __init__(self, threads: int, arithmetic: Arithmetic = Arithmetic.FLOAT32) -> None:
-        """`arithmetic` is that of the weights. Attention follows the dtype of its pages."""
+        """`arithmetic` is that of the weights. Attention follows the dtype of its blocks."""
         self.arithmetic = arithmetic
         self.formats: set[WeightFormat] = set()  # of the weights so far, for the guard
         self._stream = _Stream(threads)
@@ -111,9 +111,9 @@ class CpuKernels:
         )
         return CpuLinear(multiply, partial(integer_linear.lookup, panels), self._stream)
 
-    def page_shapes(self, heads: Heads, page_size: int, dtype: torch.dtype) -> PageShapes:
-        shapes = integer_pages.page_shapes if dtype == INT16_PAIRS else float_pages.page_shapes
-        return shapes(heads, page_size)
+    def block_shapes(self, heads: Heads, block_size: int, dtype: torch.dtype) -> BlockShapes:
+        shapes = integer_blocks.block_shapes if dtype == INT16_PAIRS else float_blocks.block_shapes
+        return shapes(heads, block_size)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return Arena().take(shape, dtype)
@@ -122,17 +122,23 @@ class CpuKernels:
         self._stream.submit(add_norm(out, residual, delta, norm))
 
     def rotate_and_store(
-        self, qkv: Tensor, heads: Heads, rotation: Rotation, pages: Pages, batch: Batch
+        self, qkv: Tensor, heads: Heads, rotation: Rotation, blocks: KVBlocks, batch: Batch
     ) -> None:
-        layout = integer_pages if pages.keys.dtype == INT16_PAIRS else float_pages
-        arguments = rotation_of(paged(qkv, heads, pages, batch), rotation)
+        layout = integer_blocks if blocks.keys.dtype == INT16_PAIRS else float_blocks
+        arguments = rotation_of(paged(qkv, heads, blocks, batch), rotation)
         self._stream.submit(layout.rotate_and_store.call(arguments, len(qkv), spans.MAX_HEAD_SIZE))
 
     def attend(
-        self, out: Tensor, qkv: Tensor, heads: Heads, pages: Pages, batch: Batch, window: int | None
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        heads: Heads,
+        blocks: KVBlocks,
+        batch: Batch,
+        window: int | None,
     ) -> None:
-        work = spans.divide(out, paged(qkv, heads, pages, batch), window, self._threads)
-        if pages.keys.dtype == INT16_PAIRS:
+        work = spans.divide(out, paged(qkv, heads, blocks, batch), window, self._threads)
+        if blocks.keys.dtype == INT16_PAIRS:
             self._stream.submit(
                 *integer_attention.attend(work, self._threads, self._stream.workspace)
             )

@@ -16,14 +16,14 @@ from warmkv.kernels.checks import (
     indices,
     is_close,
     lookup_case,
-    product_case,
+    matmul_case,
     random_rows,
 )
 from warmkv.kernels.cpu.arithmetic import Arithmetic
 from warmkv.kernels.cpu.backend import CpuKernels
 from warmkv.kernels.cpu.spans import SPAN
 from warmkv.kernels.cpu.target import TILE_ROWS
-from warmkv.kernels.interface import Batch, Kernels, Norm, Pages, Rotation
+from warmkv.kernels.interface import Batch, Kernels, KVBlocks, Norm, Rotation
 from warmkv.kernels.weights import WeightFormat
 
 # Each is about four times the error of right kernels. One wrong input in a row gives 0.04.
@@ -44,16 +44,16 @@ def find_fault(loaded: CpuKernels, shapes: Shapes, kv_dtype: torch.dtype) -> str
 
 
 def _find_in_linear(kernels: CpuKernels, form: WeightFormat) -> str | None:
-    name = f"{form.bits}-bit matrix product"
+    name = f"{form.bits}-bit matmul"
     cases: list[tuple[str, Case]] = [
-        *((name, partial(product_case, form=form, tokens=tokens)) for tokens in _HEIGHTS),
+        *((name, partial(matmul_case, form=form, tokens=tokens)) for tokens in _HEIGHTS),
         (f"{form.bits}-bit embedding", partial(lookup_case, form=form)),
         ("SiLU-multiply", partial(gate_case, form=form)),
     ]
     bits = 8 if form.allows_int8_inputs and kernels.arithmetic is Arithmetic.INT8 else 16
     if fault := first_fault(kernels, cases, partial(is_close, tolerance=_TOLERANCES[bits])):
         return fault
-    alone, among = (product_case(kernels, form, tokens)[0] for tokens in (1, TILE_ROWS))
+    alone, among = (matmul_case(kernels, form, tokens)[0] for tokens in (1, TILE_ROWS))
     return None if torch.equal(alone[0], among[0]) else f"The {name} kernel is not exact."
 
 
@@ -68,11 +68,11 @@ def _find_in_attention(kernels: CpuKernels, shapes: Shapes, kv_dtype: torch.dtyp
 
 def _attention_case(kernels: Kernels, shapes: Shapes, kv_dtype: torch.dtype) -> list[Tensor]:
     """A prompt's last tokens together, and its very last alone."""
-    heads, count = shapes.heads, -(-_CONTEXT // shapes.page_size)
+    heads, count = shapes.heads, -(-_CONTEXT // shapes.block_size)
     dtype = kv_dtype if isinstance(kernels, CpuKernels) else torch.float32
-    layouts = kernels.page_shapes(heads, shapes.page_size, dtype)
+    layouts = kernels.block_shapes(heads, shapes.block_size, dtype)
     keys, values = (torch.empty(count, *shape, dtype=dtype) for shape in layouts)
-    pages = Pages(keys, values, shapes.page_size)
+    blocks = KVBlocks(keys, values, shapes.block_size)
 
     def last(tokens: int) -> Batch:
         zeros = indices(kernels, [0] * tokens)
@@ -83,10 +83,10 @@ def _attention_case(kernels: Kernels, shapes: Shapes, kv_dtype: torch.dtype) -> 
     qkv = random_rows(kernels, 0, _CONTEXT, (heads.query + 2 * heads.kv) * heads.size)
     norms = [Norm(qkv.new_ones(heads.size), 1e-2)] * (2 * shapes.qk_norm)
     rotation = Rotation(random_rows(kernels, 1, _CONTEXT, heads.size) * 0.7, *norms)
-    kernels.rotate_and_store(qkv, heads, rotation, pages, last(_CONTEXT))
+    kernels.rotate_and_store(qkv, heads, rotation, blocks, last(_CONTEXT))
     outputs = []
     for window in (None, _WINDOW) if shapes.windowed else (None,):
         for tokens in (2 * TILE_ROWS + 1, 1):
             outputs.append(out := qkv.new_zeros(tokens, heads.query * heads.size))
-            kernels.attend(out, qkv[-tokens:], heads, pages, last(tokens), window)
+            kernels.attend(out, qkv[-tokens:], heads, blocks, last(tokens), window)
     return outputs

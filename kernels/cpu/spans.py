@@ -1,7 +1,7 @@
-"""How paged causal attention divides its work, in every arithmetic. Pages are read in place.
+"""How paged causal attention divides its work, in every arithmetic. KVBlocks are read in place.
 
 A task is one KV head for a range of the batch's tokens, and its rows are those tokens' query heads.
-Neighbouring rows that read the same pages share each load of a key or a value: the heads of a
+Neighbouring rows that read the same blocks share each load of a key or a value: the heads of a
 group, the tokens of a chunk, and sequences with a common prefix.
 
 Keys are taken in spans that start at fixed positions. A key that a row must not see gets a weight
@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from warmkv.kernels.cpu.blocks import Paged, table_of
 from warmkv.kernels.cpu.native import Pointer, inline
-from warmkv.kernels.cpu.pages import Paged, table_of
 from warmkv.kernels.cpu.storage import store
 from warmkv.kernels.cpu.target import LANES, TILE_ROWS
 from warmkv.kernels.cpu.vector import splat
@@ -40,7 +40,7 @@ class Attend(NamedTuple):
 
 
 class Run(NamedTuple):
-    """The tokens from `first` to `stop`, which have the same pages in one span."""
+    """The tokens from `first` to `stop`, which have the same blocks in one span."""
 
     head: int  # counts groups of query heads
     span: int  # its first position
@@ -108,14 +108,14 @@ def run_from(p: Paged, head: int, span: int, first: int, stop: int) -> Run:
 
 @inline
 def _reads_like_previous(p: Paged, token: int, span: int) -> bool:
-    """Whether `token` has the same pages in a span as the token before it, and may see them."""
+    """Whether `token` has the same blocks in a span as the token before it, and may see them."""
     if p.sequence_ids[token] == p.sequence_ids[token - 1]:
         return True
     if min(p.positions[token], p.positions[token - 1]) < span + SPAN - 1:
         return False
     own, previous, differences = table_of(p, token), table_of(p, token - 1), 0
-    for page in range(span >> p.page_shift, ((span + SPAN - 1) >> p.page_shift) + 1):
-        differences |= own[page] ^ previous[page]
+    for block in range(span >> p.block_shift, ((span + SPAN - 1) >> p.block_shift) + 1):
+        differences |= own[block] ^ previous[block]
     return differences == 0
 
 

@@ -1,4 +1,4 @@
-"""The one register tile behind every matrix product, attention's two included.
+"""The one register tile behind every matrix multiplication, attention's two included.
 
 A tile holds the sums of some rows by LANES columns. Each sum is one chain of multiply-adds in the
 order of its terms, so a row's result does not depend on the tile's height or its other rows.

@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warmkv.kernels.interface import Batch, Heads, Pages
+from warmkv.kernels.interface import Batch, Heads, KVBlocks
 
 MOST_SPLIT_HEADS = 512  # tokens times KV heads; a larger step fills the GPU without splitting
 WANTED_PROGRAMS = 1024
@@ -36,7 +36,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-NARROW = Tile(rows=16, keys=64, warps=4, stages=5)  # the page table takes half of the stages
+NARROW = Tile(rows=16, keys=64, warps=4, stages=5)  # the block table takes half of the stages
 WIDE = Tile(rows=128, keys=64, warps=8, stages=2)
 EXACT = Tile(rows=32, keys=64, warps=4, stages=3)  # for every step: shape decides the order of sums
 
@@ -47,9 +47,15 @@ class TritonAttention:
     name = "Triton"
 
     def __call__(
-        self, out: Tensor, qkv: Tensor, heads: Heads, pages: Pages, batch: Batch, window: int | None
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        heads: Heads,
+        blocks: KVBlocks,
+        batch: Batch,
+        window: int | None,
     ) -> None:
-        tokens, (sequences, most_pages) = len(qkv), batch.page_table.shape
+        tokens, (sequences, most_blocks) = len(qkv), batch.block_table.shape
         spread = tokens * heads.kv <= MOST_SPLIT_HEADS
         tile = EXACT if self.exact else NARROW if spread or batch.longest_query == 1 else WIDE
         group = heads.query // heads.kv
@@ -57,7 +63,7 @@ class TritonAttention:
         query_tiles = sequences + (tokens - sequences) // (rows // group)
 
         # The grid depends on shapes alone, never on context lengths, so that a graph can replay it.
-        splits = (math.isqrt(8 * (most_pages * pages.page_size // tile.keys) + 1) + 1) // 2
+        splits = (math.isqrt(8 * (most_blocks * blocks.block_size // tile.keys) + 1) + 1) // 2
         workers = min(splits, triton.cdiv(WANTED_PROGRAMS, query_tiles * heads.kv)) if spread else 1
         partials = statistics = None
         if spread:
@@ -73,14 +79,14 @@ class TritonAttention:
             "enable_fp_fusion": not self.exact,
         }
         _attend[query_tiles, heads.kv, workers](
-            *(out, partials, statistics, qkv, pages.keys, pages.values),
-            *(batch.positions, batch.query_starts, batch.page_table),
-            table_stride=batch.page_table.stride(0),
+            *(out, partials, statistics, qkv, blocks.keys, blocks.values),
+            *(batch.positions, batch.query_starts, batch.block_table),
+            table_stride=batch.block_table.stride(0),
             sequences=sequences,
             scale=math.log2(math.e) / math.sqrt(heads.size),
             kv_heads=heads.kv,
             group=group,
-            page_size=pages.page_size,
+            block_size=blocks.block_size,
             tile_rows=rows,
             folds=self.exact,
             num_warps=tile.warps,
@@ -103,11 +109,11 @@ def _attend(
     partials: tl.tensor,  # [tokens, query heads, splits, size], or None to write `out`
     statistics: tl.tensor,  # [tokens, query heads, splits, 2]: greatest score, sum of weights
     qkv: tl.tensor,
-    keys: tl.tensor,  # [pages, page size, KV heads, size]
+    keys: tl.tensor,  # [blocks, block size, KV heads, size]
     values: tl.tensor,
     positions: tl.tensor,
     query_starts: tl.tensor,
-    page_table: tl.tensor,
+    block_table: tl.tensor,
     table_stride: tl.tensor,
     sequences: tl.tensor,
     splits: tl.tensor,
@@ -117,7 +123,7 @@ def _attend(
     group: tl.constexpr,
     size: tl.constexpr,
     padded_size: tl.constexpr,
-    page_size: tl.constexpr,
+    block_size: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_keys: tl.constexpr,
     folds: tl.constexpr,
@@ -139,13 +145,13 @@ def _attend(
     stop_key = first_position + stop_token - first_token
     first_tile = tl.maximum(first_position - window + 1, 0) // tile_keys
     stop_tile = tl.cdiv(stop_key, tile_keys)
-    table = page_table + sequence.to(tl.int64) * table_stride
+    table = block_table + sequence.to(tl.int64) * table_stride
     context = (keys + kv_head * size, values + kv_head * size, table, stop_key)
     asking = (queries, first_position + in_tile, window, scale)
 
     if partials is None and not folds:
         top, total, sums = _attend_to_tiles(
-            asking, context, first_tile, stop_tile, kv_heads, size, page_size, tile_keys
+            asking, context, first_tile, stop_tile, kv_heads, size, block_size, tile_keys
         )
     else:
         top = tl.full([tile_rows, 1], NO_SCORE, tl.float32)
@@ -156,7 +162,7 @@ def _attend(
             edge = split * (split + 1) // 2
             start, stop = tl.maximum(edge, first_tile), tl.minimum(edge + split + 1, stop_tile)
             its_top, its_total, its_sums = _attend_to_tiles(
-                asking, context, start, stop, kv_heads, size, page_size, tile_keys
+                asking, context, start, stop, kv_heads, size, block_size, tile_keys
             )
             if partials is None:
                 top, total, sums = _fold(top, total, sums, its_top, its_total, its_sums)
@@ -201,7 +207,7 @@ def _attend_to_tiles(
     stop_tile: tl.tensor,
     kv_heads: tl.constexpr,
     size: tl.constexpr,
-    page_size: tl.constexpr,
+    block_size: tl.constexpr,
     tile_keys: tl.constexpr,
 ) -> tl.tuple:
     """Each row's greatest score, its sum of weights and its weighted sum of values."""
@@ -214,8 +220,10 @@ def _attend_to_tiles(
     for tile in range(first_tile, stop_tile):
         key_positions = tile * tile_keys + tl.arange(0, tile_keys)
         is_written = key_positions < stop_key  # the other slots may hold NaN
-        page = tl.load(table + key_positions // page_size, is_written, 0).to(tl.int64)
-        offsets = (page * page_size + key_positions % page_size)[:, None] * (kv_heads * size) + dims
+        block = tl.load(table + key_positions // block_size, is_written, 0).to(tl.int64)
+        offsets = (block * block_size + key_positions % block_size)[:, None] * (
+            kv_heads * size
+        ) + dims
         wanted = is_written[:, None] & (dims < size)
         scores = tl.dot(queries, tl.trans(tl.load(keys + offsets, wanted, 0.0))) * scale
         distance = query_positions[:, None] - key_positions[None, :]

@@ -15,8 +15,8 @@ from warmkv.gc_pause import collector_paused
 from warmkv.kernels.cuda import rowwise, sampling
 from warmkv.kernels.cuda.attention import TritonAttention
 from warmkv.kernels.cuda.flash import FlashAttention
-from warmkv.kernels.cuda.product import Matrix
-from warmkv.kernels.interface import Batch, Heads, Pages, PageShapes
+from warmkv.kernels.cuda.matmul import Matrix
+from warmkv.kernels.interface import Batch, BlockShapes, Heads, KVBlocks
 from warmkv.kernels.weights import Weight, WeightFormat, format_of
 
 
@@ -76,16 +76,22 @@ class CudaKernels:
     def gated_linear(self, gate_up: Weight, bias: Tensor | None = None) -> CudaGatedLinear:
         return CudaGatedLinear(self.linear(gate_up, bias))
 
-    def page_shapes(self, heads: Heads, page_size: int, dtype: torch.dtype) -> PageShapes:
-        return (page_size, heads.kv, heads.size), (page_size, heads.kv, heads.size)
+    def block_shapes(self, heads: Heads, block_size: int, dtype: torch.dtype) -> BlockShapes:
+        return (block_size, heads.kv, heads.size), (block_size, heads.kv, heads.size)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def attend(
-        self, out: Tensor, qkv: Tensor, heads: Heads, pages: Pages, batch: Batch, window: int | None
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        heads: Heads,
+        blocks: KVBlocks,
+        batch: Batch,
+        window: int | None,
     ) -> None:
-        self.attention(out, qkv, heads, pages, batch, window)
+        self.attention(out, qkv, heads, blocks, batch, window)
 
     def prepare(self, calls: Callable[[], None]) -> Callable[[], None]:
         return calls

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warmkv.kernels.interface import Batch, Heads, Pages
+from warmkv.kernels.interface import Batch, Heads, KVBlocks
 
 
 class FlashAttention:
@@ -17,29 +17,35 @@ class FlashAttention:
         self._library = flash_attn
 
     def __call__(
-        self, out: Tensor, qkv: Tensor, heads: Heads, pages: Pages, batch: Batch, window: int | None
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        heads: Heads,
+        blocks: KVBlocks,
+        batch: Batch,
+        window: int | None,
     ) -> None:
         queries = qkv.view(len(qkv), -1, heads.size)[:, : heads.query]
         # The mask is aligned at the bottom right: a sequence's last query sees all of its keys.
         shared = {
-            "block_table": batch.page_table,
+            "block_table": batch.block_table,
             "causal": True,
             "window_size": (window - 1, 0) if window else (-1, -1),
         }
         if batch.longest_query == 1:
             attended = self._library.flash_attn_with_kvcache(
-                *(queries[:, None], pages.keys, pages.values),
+                *(queries[:, None], blocks.keys, blocks.values),
                 cache_seqlens=batch.positions + 1,
                 **shared,
             )
         else:
             lengths = batch.positions.index_select(0, batch.query_starts[1:] - 1) + 1
             attended = self._library.flash_attn_varlen_func(
-                *(queries, pages.keys, pages.values),
+                *(queries, blocks.keys, blocks.values),
                 cu_seqlens_q=batch.query_starts,
                 cu_seqlens_k=functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0)),
                 max_seqlen_q=batch.longest_query,
-                max_seqlen_k=batch.page_table.shape[1] * pages.page_size,  # only a bound
+                max_seqlen_k=batch.block_table.shape[1] * blocks.block_size,  # only a bound
                 **shared,
             )
         out.view(attended.shape).copy_(attended)

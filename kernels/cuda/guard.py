@@ -1,4 +1,4 @@
-"""Compares the chosen kernels with the reference on random input, on the card that will run them.
+"""Compares the chosen kernels with the reference on random input, on the GPU that will run them.
 
 Between them the cases reach every tile shape, so they also have Triton compile before users come.
 """
@@ -18,12 +18,12 @@ from warmkv.kernels.checks import (
     indices,
     is_close,
     lookup_case,
-    product_case,
+    matmul_case,
     random_rows,
 )
 from warmkv.kernels.cuda import attention
 from warmkv.kernels.cuda.backend import CudaKernels
-from warmkv.kernels.interface import Batch, Kernels, Norm, Pages, Rotation
+from warmkv.kernels.interface import Batch, Kernels, KVBlocks, Norm, Rotation
 
 Spans = list[tuple[int, int]]  # for each sequence of a step, the positions that it computes
 
@@ -52,7 +52,7 @@ def cases(kernels: CudaKernels, shapes: Shapes) -> Iterator[tuple[str, Case]]:
             yield f"{kernels.attention.name} attention", case
     for form in list(kernels.formats):
         for tokens in (3, 40, 130):
-            yield f"{form.bits}-bit matrix product", partial(product_case, form=form, tokens=tokens)
+            yield f"{form.bits}-bit matmul", partial(matmul_case, form=form, tokens=tokens)
         yield f"{form.bits}-bit embedding", partial(lookup_case, form=form)
         yield "SiLU-multiply", partial(gate_case, form=form)
     yield "sampling", sampling_case
@@ -73,9 +73,9 @@ def _find_inexact(kernels: CudaKernels, shapes: Shapes) -> str | None:
     if not torch.equal(alone[0], among[0]):
         return "The Triton attention kernel is not exact."
     for form in list(kernels.formats):
-        alone, among = (product_case(kernels, form, tokens)[0] for tokens in (1, 130))
+        alone, among = (matmul_case(kernels, form, tokens)[0] for tokens in (1, 130))
         if not torch.equal(alone[0], among[0]):
-            return f"The {form.bits}-bit matrix product kernel is not exact."
+            return f"The {form.bits}-bit matmul kernel is not exact."
     return None
 
 
@@ -88,21 +88,21 @@ def norm_case(kernels: Kernels, shapes: Shapes) -> list[Tensor]:
 
 
 def rotation_case(kernels: Kernels, shapes: Shapes, spans: Spans) -> list[Tensor]:
-    qkv, pages, batch = random_step(kernels, shapes, spans)
+    qkv, blocks, batch = random_step(kernels, shapes, spans)
     size = shapes.heads.size
     table = random_rows(kernels, 3, max(stop for _, stop in spans), size).float()
     norms = [Norm(weight.clone(), 1e-2) for weight in random_rows(kernels, 4, 2, size)]
     rotation = Rotation(table, *(norms if shapes.qk_norm else ()))
-    kernels.rotate_and_store(qkv, shapes.heads, rotation, pages, batch)
-    return [qkv[:, : shapes.heads.query * size], pages.keys, pages.values]
+    kernels.rotate_and_store(qkv, shapes.heads, rotation, blocks, batch)
+    return [qkv[:, : shapes.heads.query * size], blocks.keys, blocks.values]
 
 
 def attention_case(
     kernels: Kernels, shapes: Shapes, spans: Spans, window: int | None = None
 ) -> list[Tensor]:
-    qkv, pages, batch = random_step(kernels, shapes, spans)
+    qkv, blocks, batch = random_step(kernels, shapes, spans)
     out = qkv.new_zeros(len(qkv), shapes.heads.query * shapes.heads.size)
-    kernels.attend(out, qkv, shapes.heads, pages, batch, window)
+    kernels.attend(out, qkv, shapes.heads, blocks, batch, window)
     return [out]
 
 
@@ -120,30 +120,30 @@ def normalizer_case(kernels: Kernels) -> list[Tensor]:
     return [out]
 
 
-def random_step(kernels: Kernels, shapes: Shapes, spans: Spans) -> tuple[Tensor, Pages, Batch]:
-    """Sequences on shuffled pages, with NaN in every slot and table entry that is not theirs.
+def random_step(kernels: Kernels, shapes: Shapes, spans: Spans) -> tuple[Tensor, KVBlocks, Batch]:
+    """Sequences on shuffled blocks, with NaN in every slot and table entry that is not theirs.
 
     The first sequence's numbers do not depend on the others.
     """
-    heads, page_size = shapes.heads, shapes.page_size
-    counts = [-(-stop // page_size) for _, stop in spans]
+    heads, block_size = shapes.heads, shapes.block_size
+    counts = [-(-stop // block_size) for _, stop in spans]
     order = torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0)) + 1
     table = torch.zeros(len(spans), max(counts) + 1, dtype=torch.int32)
-    cache = torch.full((2, len(order) + 1, page_size, heads.kv, heads.size), torch.nan)
+    cache = torch.full((2, len(order) + 1, block_size, heads.kv, heads.size), torch.nan)
     for row, ((_, stop), own) in enumerate(zip(spans, order.split(counts), strict=True)):
         table[row, : len(own)] = own
         slots = torch.arange(stop)
         kv = torch.randn(2, stop, *cache.shape[3:], generator=torch.Generator().manual_seed(row))
-        cache[:, own[slots // page_size], slots % page_size] = kv
+        cache[:, own[slots // block_size], slots % block_size] = kv
     lengths = [stop - start for start, stop in spans]
     batch = Batch(
         token_ids=indices(kernels, [0] * sum(lengths)),
         positions=indices(kernels, [position for span in spans for position in range(*span)]),
         sequence_ids=indices(kernels, [row for row, n in enumerate(lengths) for _ in range(n)]),
         query_starts=indices(kernels, [0, *accumulate(lengths)]),
-        page_table=table.to(kernels.device),
+        block_table=table.to(kernels.device),
         longest_query=max(lengths),
     )
     qkv = 2 * random_rows(kernels, -1, sum(lengths), (heads.query + 2 * heads.kv) * heads.size)
     keys, values = (half.to(kernels.device, kernels.dtype) for half in cache)
-    return qkv, Pages(keys, values, page_size), batch
+    return qkv, KVBlocks(keys, values, block_size), batch

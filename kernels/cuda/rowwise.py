@@ -1,10 +1,10 @@
-"""The fused kernels between matrix products. A program sees one token, so batches cannot matter."""
+"""The fused kernels between matmuls. A program sees one token, so batches cannot matter."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from warmkv.kernels.interface import Batch, Heads, Norm, Pages, Rotation
+from warmkv.kernels.interface import Batch, Heads, KVBlocks, Norm, Rotation
 
 GATE_TILE = 1024
 
@@ -24,19 +24,19 @@ def silu_multiply(out: Tensor, gate_up: Tensor) -> None:
 
 
 def rotate_and_store(
-    qkv: Tensor, heads: Heads, rotation: Rotation, pages: Pages, batch: Batch
+    qkv: Tensor, heads: Heads, rotation: Rotation, blocks: KVBlocks, batch: Batch
 ) -> None:
     group = heads.query // heads.kv
     _rotate_and_store[len(qkv), heads.kv](
-        *(qkv, pages.keys, pages.values, rotation.table),
+        *(qkv, blocks.keys, blocks.values, rotation.table),
         *(rotation.query_norm or (None, 0.0)),
         *(rotation.key_norm or (None, 0.0)),
-        *(batch.positions, batch.sequence_ids, batch.page_table, batch.page_table.stride(0)),
+        *(batch.positions, batch.sequence_ids, batch.block_table, batch.block_table.stride(0)),
         group=group,
         padded_group=triton.next_power_of_2(group),
         half=heads.size // 2,
         padded_half=triton.next_power_of_2(heads.size // 2),
-        page_size=pages.page_size,
+        block_size=blocks.block_size,
         num_warps=1,  # a second could read a query that the first has already rotated
     )
 
@@ -91,19 +91,19 @@ def _rotate_and_store(
     key_epsilon: tl.tensor,
     positions: tl.tensor,
     sequence_ids: tl.tensor,
-    page_table: tl.tensor,
+    block_table: tl.tensor,
     table_stride: tl.tensor,
     group: tl.constexpr,
     padded_group: tl.constexpr,
     half: tl.constexpr,
     padded_half: tl.constexpr,
-    page_size: tl.constexpr,
+    block_size: tl.constexpr,
 ) -> None:
     """One KV head of one token, and that head's group of queries."""
     token, kv_head, kv_heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     position = tl.load(positions + token).to(tl.int64)
-    table = page_table + tl.load(sequence_ids + token).to(tl.int64) * table_stride
-    slot = tl.load(table + position // page_size).to(tl.int64) * page_size + position % page_size
+    table = block_table + tl.load(sequence_ids + token).to(tl.int64) * table_stride
+    slot = tl.load(table + position // block_size).to(tl.int64) * block_size + position % block_size
     size: tl.constexpr = 2 * half
     members, dims = tl.arange(0, padded_group)[:, None], tl.arange(0, padded_half)[None, :]
     inside = dims < half

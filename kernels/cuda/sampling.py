@@ -69,9 +69,9 @@ def _first_greatest(logits: tl.tensor, vocab: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _weights(row: tl.tuple, start: tl.tensor) -> tl.tensor:
-    logits, vocab, greatest, coldness = row
+    logits, vocab, greatest, inverse_temperature = row
     ids = start + tl.arange(0, TILE)
-    return tl.exp((tl.load(logits + ids, ids < vocab, -INFINITY) - greatest) * coldness)
+    return tl.exp((tl.load(logits + ids, ids < vocab, -INFINITY) - greatest) * inverse_temperature)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from tests.support.engines import assert_clean
 from tests.support.models import SMOL
 from warmkv.deployments.api.local_fleet import LocalFleet
 from warmkv.deployments.api.settings import ApiSettings
+from warmkv.engine.frontend.async_engine import AsyncEngine
 from warmkv.engine.frontend.grammar import GrammarCompiler
 from warmkv.engine.frontend.tokenizer import Tokenizer
 from warmkv.engine.models.config import read_spec
@@ -41,7 +42,7 @@ def tiny_server(tiny_settings):
     engine = load_engine(tiny_settings, spec).engine
 
     def fleet():
-        return LocalFleet(engine, GrammarCompiler(spec))
+        return LocalFleet(AsyncEngine(engine, GrammarCompiler(spec)))
 
     with serve_api(tiny_settings, spec, engine.scheduler.limits, fleet, key="key-of-alice") as api:
         yield api
@@ -51,7 +52,7 @@ def tiny_server(tiny_settings):
 def tiny(tiny_server):
     """A real engine on a random model. Every test must leave its pool clean."""
     yield tiny_server
-    loop = tiny_server.fleet.loop
+    loop = tiny_server.fleet.engine.loop
     wait_until(lambda: not loop.call(lambda engine: engine.has_work).result())
     loop.call(assert_clean).result()
 

@@ -44,12 +44,12 @@ PHASES = {
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("phase", PHASES)
 def test_a_disconnect_stops_the_work_within_two_steps(serve_tiny, log_lines, phase, stream, n):
-    seats = 1 if phase == "queued" else 4
-    engine = stand_in_engine(2**12, 16, vocab_size=VOCAB_SIZE, max_sequences=seats)
+    slots = 1 if phase == "queued" else 4
+    engine = stand_in_engine(2**12, 16, vocab_size=VOCAB_SIZE, max_sequences=slots)
     pause = Pause(engine, PHASES[phase])
     limits = engine.scheduler.limits
     with serve_tiny(lambda: LocalFleet(engine, None), limits=limits) as api:
-        loop, blocker = api.fleet.loop, make_request([1], max_tokens=None, tenant="other")
+        loop, blocker = api.fleet.engine.loop, make_request([1], max_tokens=None, tenant="other")
         if phase == "queued":
             loop.call(lambda engine: engine.scheduler.add(blocker)).result()
         body = {"prompt": [9] * 200, "max_tokens": 5000, "stream": stream, "n": n}

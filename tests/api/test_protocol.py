@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support.api import join_chat, user
-from warmkv.deployments.api.contract import OverloadedError, UnavailableError
-from warmkv.engine.errors import RequestError
+from warmkv.deployments.api.contract import UnavailableError
+from warmkv.engine.errors import OverloadedError, RequestError
 
 ENDLESS = {"ignore_eos": True}
 ROUTES = [("/v1/chat/completions", {"messages": user("Hi")}), ("/v1/completions", {"prompt": "Hi"})]
@@ -132,7 +132,7 @@ def test_choices_differ_repeat_with_their_seed_and_count_their_prompt_once(tiny)
 
 
 def test_choices_compute_their_prompts_blocks_once(tiny, monkeypatch):
-    runner, computed = tiny.fleet.loop.call(lambda engine: engine.runner).result(), []
+    runner, computed = tiny.fleet.engine.loop.call(lambda engine: engine.runner).result(), []
     launch = runner.launch
 
     def counting_launch(plan):

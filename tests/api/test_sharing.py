@@ -46,7 +46,7 @@ def test_a_tenant_hits_only_its_own_prompts_whatever_salt_it_sends(tiny):
 
 def test_one_tenants_flood_does_not_starve_another(tiny):
     def unfinished():
-        return tiny.fleet.loop.call(lambda engine: len(engine.scheduler.sequences)).result()
+        return tiny.fleet.engine.loop.call(lambda engine: len(engine.scheduler.sequences)).result()
 
     flood = {"prompt": [[9], [10]], "n": 128, "max_tokens": 1000, "ignore_eos": True}
     with tiny.connect("/v1/completions", flood):

@@ -38,7 +38,7 @@ def http_port(nodes):
     from ray import serve
     from ray.cluster_utils import Cluster
 
-    from warmkv.deployments import controller
+    from warmkv.deployments import ray_compat
     from warmkv.deployments.settings import RAY_ENVIRONMENT
 
     with (
@@ -56,7 +56,7 @@ def http_port(nodes):
             serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
             yield port
         finally:
-            controller._controller.cache_clear()  # the next cluster has another
+            ray_compat._actor.cache_clear()  # the next cluster has other actors
             ray.shutdown()
             cluster.shutdown()
 

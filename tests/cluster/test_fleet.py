@@ -1,5 +1,6 @@
 """Two ingresses and two replicas on two nodes: routing, disconnects, failures and updates."""
 
+import contextlib
 import json
 import os
 import signal
@@ -12,20 +13,20 @@ import pytest
 from tests.support import fleet
 from tests.support.cluster import wait_until
 from tests.support.streams import Stream, complete, new_prompt
-from warmkv.deployments.side_channel import replica_name
-from warmkv.engine.frontend.requests import cache_salt
+from warmkv.deployments.ray_compat import replica_name
+from warmkv.engine.frontend.requests import cache_namespace
 from warmkv.engine.kv.token_chain import TokenChain
 
 pytestmark = pytest.mark.cluster
 
-SEATS = 4
+SLOTS = 4
 ON_CPUS = {
     "device": "cpu",
     "min_replicas": 2,
     "max_replicas": 2,
     "ingress_replicas": 2,
     "kv_cache_tokens": 32768,
-    "max_num_seqs": SEATS,
+    "max_num_seqs": SLOTS,
     "queue_timeout_s": 240,
 }
 ON_GPUS = {"min_replicas": 2, "kv_cache_tokens": 2048, "max_num_batched_tokens": 384}
@@ -63,7 +64,7 @@ def requests_in_replicas():
 
 def holders_known_to_all(prompt):
     """The replicas that every ingress's reports show to hold all of `prompt`."""
-    hashes = TokenChain(prompt, 16, cache_salt("", None)).hashes
+    hashes = TokenChain(prompt, 16, cache_namespace("", None)).hashes
     return set.intersection(
         *(
             {
@@ -93,9 +94,9 @@ def test_chats_with_one_system_prompt_return_to_their_replicas_through_either_in
 def test_a_burst_on_a_new_prefix_is_not_scattered_for_want_of_reports(server):
     prefix = new_prompt(2048)
     raw = server.client().completions.create(
-        model="tiny", prompt=[prefix + new_prompt(8) for _ in range(SEATS)], max_tokens=1
+        model="tiny", prompt=[prefix + new_prompt(8) for _ in range(SLOTS)], max_tokens=1
     )
-    assert raw.usage.prompt_tokens_details.cached_tokens == 2048 * (SEATS - 1)
+    assert raw.usage.prompt_tokens_details.cached_tokens == 2048 * (SLOTS - 1)
     assert len(wait_until(lambda: holders_known_to_all(prefix), "the reports arrive")) == 1
 
 
@@ -108,7 +109,7 @@ def test_a_hot_prefix_spreads_by_transfer_and_the_answers_stay_the_same(server):
     (other,) = (replica for name, replica in fleet.running().items() if name != home)
     received = other.get("transfers.blocks_received")
 
-    streams = [Stream(server, **request) for _ in range(10 * SEATS)]
+    streams = [Stream(server, **request) for _ in range(10 * SLOTS)]
     shares = Counter(stream.replica for stream in streams)
     answers = [stream.finish() for stream in streams]
 
@@ -133,18 +134,29 @@ def test_a_disconnect_ends_the_work_whether_it_waits_prefills_or_decodes(server,
 
 
 def test_a_prompt_of_many_megabytes_is_refused_while_a_stream_goes_on(server):
-    stream = Stream(server, prompt=new_prompt(10), max_tokens=100)
-    with pytest.raises(openai.APIStatusError) as refusal:
-        complete(server.client(), "many words " * 1_000_000)
-    assert refusal.value.status_code in (400, 413)
-    assert stream.finish()[2]["completion_tokens"] == 100
+    with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as holds:
+        for ingress in ingresses():
+            holds.enter_context(ingress.holding_long_texts())
+        refused = pool.submit(complete, server.client(), "many words " * 700_000)
+        (busy,) = wait_until(lambda: [it for it in ingresses() if it.holds_a_text()], "it is held")
+
+        def stream_through_the_busy_ingress():
+            stream = Stream(server, prompt=new_prompt(10), max_tokens=60)
+            stream.read()
+            is_there = busy.count("fleet.dispatcher._attempts")
+            return stream.finish()[2]["completion_tokens"] == 60 and is_there
+
+        wait_until(stream_through_the_busy_ingress, "a whole stream passes it")
+        assert not refused.done()
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        refused.result()
 
 
 def test_killing_a_replica_changes_no_text_and_no_usage(server):
     words = {"type": "array", "items": {"enum": list("abcdefgh")}, "minItems": 40, "maxItems": 40}
     schema = {"type": "json_schema", "json_schema": {"name": "words", "schema": words}}
     plain = {"prompt": new_prompt(40), "max_tokens": 80, "presence_penalty": 1}
-    text = Stream(server, **plain, cache_salt="rehearsal").finish()[0]
+    text = Stream(server, **plain, cache_salt="warm-up").finish()[0]
     # It begins early in the answer and ends late, so it is half matched at the kill.
     stop, almost = text[20:-20], text[20:-20] + "\0"
     requests = [

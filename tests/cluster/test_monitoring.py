@@ -71,14 +71,14 @@ class Story:
 
         return wait_until(attempt, f"a page has {name} {total}")
 
-    def overflow_the_seats_and_the_pools(self):
+    def overflow_the_slots_and_the_pools(self):
         early = new_prompt(257)
         self.finish(self.start(early))
         self.pace(0.5)
         streams = [self.start(new_prompt(480), max_tokens=100) for _ in range(QUEUE)]
         self.prometheus.wait_for("min(warmkv_num_requests_waiting) > 0")
         self.prometheus.wait_for("min(warmkv_replica_pressure) > 1")
-        # Every seat is taken, so these overflow the queue of at least one ingress.
+        # Every slot is taken, so these overflow the queue of at least one ingress.
         crowd = [self.start(new_prompt(10)) for _ in range(2 * QUEUE + 1)]
         self.prometheus.wait_for('warmkv_http_responses_total{status="429"} > 0')
         self.pace(0.002)
@@ -138,7 +138,7 @@ def story(deployer, tmp_path_factory):
     with run_prometheus(target, tmp_path_factory.mktemp("prometheus")) as prometheus:
         prometheus.wait_for("sum(warmkv_replica_up) == 2 and sum(warmkv_ingress_up) == 2")
         story = Story(server, prometheus)
-        story.overflow_the_seats_and_the_pools()
+        story.overflow_the_slots_and_the_pools()
         first, second = fleet.running().values()
         story.fail_an_audit(first)
         story.freeze_and_kill(second)

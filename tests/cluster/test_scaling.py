@@ -9,7 +9,7 @@ from tests.support.streams import Stream, complete, new_prompt
 
 pytestmark = pytest.mark.cluster
 
-SEATS = 8
+SLOTS = 8
 QUEUE = 8
 ENDLESS = 7000  # tokens
 KEY, OTHER_KEY = "key-of-a", "key-of-b"
@@ -27,7 +27,7 @@ def server(deployer, tmp_path_factory):
         downscale_delay_s=4,
         target_ttft_s=1000,
         kv_cache_tokens=32768,
-        max_num_seqs=SEATS,
+        max_num_seqs=SLOTS,
         max_queued_requests=QUEUE,
         queue_timeout_s=240,
         api_keys_file=str(keys),
@@ -38,7 +38,7 @@ def endless(server, key=KEY):
     return Stream(server, key=key, prompt=new_prompt(10), max_tokens=ENDLESS)
 
 
-def fill_seats(server, count):
+def fill_slots(server, count):
     """Start streams one by one, each of which gets its first token."""
     streams = []
     for _ in range(count):
@@ -56,10 +56,10 @@ def test_load_adds_a_replica_and_calm_removes_it_without_losing_a_request_or_a_p
     client, early_chat, late_chat = server.client(KEY), new_prompt(512), new_prompt(512)
     # The first replica would otherwise be on its way out already, for want of requests.
     wait_until(lambda: not fleet.state().replicas, "the fleet sleeps")
-    (keeper,) = fill_seats(server, 1)
+    (keeper,) = fill_slots(server, 1)
     first_name, _ = complete(client, early_chat)
     first = fleet.running()[first_name]
-    load = fill_seats(server, SEATS - 1)
+    load = fill_slots(server, SLOTS - 1)
     backlog = [endless(server) for _ in range(4)]
 
     wait_until(lambda: len(fleet.running()) == 2, "a second replica runs")
@@ -90,32 +90,38 @@ def test_load_adds_a_replica_and_calm_removes_it_without_losing_a_request_or_a_p
     fleet.wait_until_clean()
 
 
-def test_a_wait_for_a_seat_has_a_deadline(server):
-    seated = fill_seats(server, SEATS)
+def test_a_wait_for_a_slot_has_a_deadline(server):
+    running = fill_slots(server, SLOTS)
     (replica,) = fleet.running().values()
-    replica.set("_queue_timeout_s", 0.2)
+    replica.set("engine._queue_timeout_s", 0.2)
     try:
         response = endless(server).response
     finally:
-        replica.set("_queue_timeout_s", 240)
-        close(seated)
+        replica.set("engine._queue_timeout_s", 240)
+        close(running)
     assert (response.status, response.headers["Retry-After"]) == (429, "1")
     assert b"waited 0.2 s" in response.read()
 
 
 def test_a_flood_gets_its_own_429s_and_silence_takes_the_fleet_to_zero(server):
-    seated = fill_seats(server, SEATS)
+    def refusals():
+        return scrape(server).total("http_responses_total", status="429")
+
+    running, earlier = fill_slots(server, SLOTS), refusals()
     (ingress,) = fleet.running("Ingress").values()
     waiting = [endless(server) for _ in range(QUEUE)]
-    wait_until(lambda: ingress.count("fleet.dispatcher.waiting_room") == QUEUE, "it is full")
+    wait_until(lambda: ingress.count("fleet.dispatcher.queue") == QUEUE, "it is full")
 
     refusal = endless(server).response
     assert (refusal.status, refusal.headers["Retry-After"]) == (429, "1")
-    assert complete(server.client(OTHER_KEY), new_prompt(10))
+    # Another tenant gets in, at the cost of one of the flood's waiting requests.
+    other = endless(server, OTHER_KEY)
+    assert other.response.status == 200
+    wait_until(lambda: refusals() == earlier + 2, "the flood has lost a slot")
 
-    close(seated + waiting)
+    close([*running, *waiting, other])
     wait_until(lambda: not scrape(server).total("replicas"), "none is left, though scraped")
-    assert ingress.count("fleet.dispatcher.waiting_room") == 0
+    assert ingress.count("fleet.dispatcher.queue") == 0
 
 
 def test_health_and_scrapes_let_the_fleet_sleep_and_health_tells_when_it_cannot_wake(

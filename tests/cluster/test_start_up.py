@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from tests.support.cluster import PATIENCE_S, RAYLET, serve_run, wait_until, warmkv_serve
+from tests.support.cluster import PATIENCE_S, RAYLET, ROOT, serve_run, wait_until, warmkv_serve
 from tests.support.streams import Stream, new_prompt
 from warmkv.cli.main import main
 
@@ -21,7 +21,8 @@ def assert_ends(server, status, within_s=PATIENCE_S):
 
 def test_it_says_where_it_is_ready_and_sigterm_lets_a_stream_finish(tiny_model):
     flags = ["--model", tiny_model, "--served-model-name", "tiny", "--kv-cache-fraction", 0.001]
-    with warmkv_serve(*flags, "--block-size", 1024) as server:
+    flags += ["--config", ROOT / "serve_config.yaml", "--block-size", 1024]
+    with warmkv_serve(*flags) as server:
         server.wait_for_output(f"WarmKV is ready: tiny at {server.url}/v1")
         assert server.health()[0] == 200
         stream = Stream(server, prompt=new_prompt(10), max_tokens=300)
@@ -29,6 +30,7 @@ def test_it_says_where_it_is_ready_and_sigterm_lets_a_stream_finish(tiny_model):
         server.process.terminate()
         assert stream.finish()[1] == "length"
         assert_ends(server, 0, within_s=10)
+        assert "without API keys" not in server.output
 
 
 def test_ctrl_c_during_start_up_leaves_no_process(tiny_model):

@@ -3,9 +3,10 @@
 import pytest
 
 from tests.support.stand_in import StandInDriver, distinct_tokens
-from warmkv.engine.audit import AuditError, audit, audit_progress
+from warmkv.engine.audit import audit, audit_progress
 from warmkv.engine.engine import Step
-from warmkv.engine.kv.block_pool import Lease
+from warmkv.engine.errors import AuditError
+from warmkv.engine.kv.block import Lease
 from warmkv.engine.kv.token_chain import TokenChain
 
 BLOCKS = 16
@@ -31,7 +32,7 @@ def forget_a_waiting_request(scene):
     scene.scheduler.waiting.remove(scene.waiter)
 
 
-def exceed_the_seats(scene):
+def exceed_the_slots(scene):
     scene.scheduler.max_sequences = 0
 
 
@@ -56,7 +57,7 @@ def free_a_block_twice(scene):
 
 
 def leak_a_lease(scene):
-    scene.pool.acquire(scene.waiter.chain, blocks=1, reusable=0)
+    scene.engine.kv.allocate(scene.waiter.chain, blocks=1, reusable=0)
 
 
 def leave_a_stale_index_entry(scene):
@@ -92,9 +93,9 @@ def index_a_block_under_another_hash(scene):
 
 def evict_a_parent(scene):
     del scene.pool.cached[scene.root]
-    scene.pool._unindex(scene.root)
+    scene.pool.forget(scene.root)
     scene.root.holders = 1
-    scene.pool._drop(scene.root)
+    scene.pool.drop(scene.root)
 
 
 def change_a_shared_blocks_tokens(scene):
@@ -111,7 +112,7 @@ def age_a_parent_before_its_child(scene):
 
 SEEN_IN_WINDOWS = [
     (forget_a_waiting_request, "of 2 requests 0 wait and 1 run"),
-    (exceed_the_seats, "of 2 requests 1 wait and 1 run"),
+    (exceed_the_slots, "of 2 requests 1 wait and 1 run"),
     (run_on_another_lease, "not its own"),
     (rewind_into_a_shared_block, "would write to a shared block"),
     (plan_past_the_lease, "would write outside its blocks"),
@@ -168,9 +169,9 @@ def test_windows_find_nothing_wrong_with_requests_that_share_and_preempt():
 
 def test_a_transfer_counts_as_a_holder_only_while_the_engine_knows_it():
     scene = Scene()
-    lease = scene.engine.begin_export(scene.lease.chain)
+    lease = scene.engine.kv.begin_export(scene.lease.chain)
     audit(scene.engine)
-    scene.engine.transfers.remove(lease)
+    scene.engine.kv.transfers.remove(lease)
     with pytest.raises(AuditError, match="counts 2 holders, but has 1"):
         audit(scene.engine)
 
@@ -192,5 +193,5 @@ def test_an_empty_step_is_no_stall_while_a_transfer_holds_the_blocks_that_are_ne
     lease = driver.engine.begin_import(TokenChain(distinct_tokens(12), 4))
     request = driver.add(distinct_tokens(5))
     assert driver.step() == Step([], [])
-    driver.engine.end_transfer(lease)
+    driver.engine.kv.end_transfer(lease)
     driver.finish(request)

@@ -11,19 +11,23 @@ from warmkv.engine.kv.token_chain import TokenChain
 BLOCKS, BLOCK = 7, 2
 
 token_lists = st.lists(st.integers(0, 1), max_size=5 * BLOCK)
-salts = st.sampled_from(["", "salt"])
+namespaces = st.sampled_from(["", "namespace"])
 
 
 def prefix(chain, position):
-    return chain.salt, chain.tokens[: (position + 1) * BLOCK].tolist()
+    return chain.namespace, chain.tokens[: (position + 1) * BLOCK].tolist()
 
 
 class PoolMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.engine = stand_in_engine(BLOCKS, BLOCK)
-        self.pool = self.engine.scheduler.pool
-        self.engine.transfers = self.leases = []  # where the audit looks for holders
+        self.kv, self.pool = self.engine.kv, self.engine.kv._pool
+        self.engine.kv.transfers = self.leases = []  # where the audit looks for holders
+        self.announced = announced = set()
+        self.kv.subscribe(
+            lambda it, is_stored: (announced.add if is_stored else announced.remove)(it)
+        )
         self.written = {}  # by block id: the prefix that ends in it
 
     def state(self):
@@ -34,9 +38,14 @@ class PoolMachine(RuleBasedStateMachine):
     def pick(self, data):
         return self.leases[data.draw(st.integers(0, len(self.leases) - 1))]
 
-    @rule(tokens=token_lists, salt=salts, reusable=st.integers(0, 5), spare=st.integers(0, 3))
-    def acquire_succeeds_exactly_when_there_is_room(self, tokens, salt, reusable, spare):
-        chain, before = TokenChain(tokens, BLOCK, salt), self.state()
+    @rule(
+        tokens=token_lists,
+        namespace=namespaces,
+        reusable=st.integers(0, 5),
+        spare=st.integers(0, 3),
+    )
+    def allocate_succeeds_exactly_when_there_is_room(self, tokens, namespace, reusable, spare):
+        chain, before = TokenChain(tokens, BLOCK, namespace), self.state()
         blocks = len(chain.hashes)
         indexed = [(self.written[block.id], block) for block in self.pool.index.values()]
         wanted = [prefix(chain, position) for position in range(min(reusable, blocks))]
@@ -44,7 +53,7 @@ class PoolMachine(RuleBasedStateMachine):
         needed = blocks - sum(block.holders > 0 for block in hits)
         has_room = needed + spare <= self.pool.available
 
-        lease = self.pool.acquire(chain, blocks=blocks, reusable=reusable, keep_available=spare)
+        lease = self.kv.allocate(chain, blocks=blocks, reusable=reusable, keep_available=spare)
         assert (lease is not None) == has_room
         if lease is None:
             assert self.state() == before
@@ -58,22 +67,30 @@ class PoolMachine(RuleBasedStateMachine):
     @rule(data=st.data())
     def grow(self, data):
         lease, had_room = self.pick(data), self.pool.available > 0
-        assert self.pool.grow(lease) == had_room
+        assert self.kv.grow(lease) == had_room
         if had_room:
             self.written[lease.block_ids[-1]] = None
 
     @precondition(lambda self: self.leases)
     @rule(data=st.data(), unwritten=st.integers(0, 3))
-    def publish(self, data, unwritten):
+    def commit(self, data, unwritten):
         lease = self.pick(data)
-        self.pool.publish(lease, len(lease.chain.tokens) - unwritten)
+        self.kv.commit(lease, len(lease.chain.tokens) - unwritten)
 
     @precondition(lambda self: self.leases)
-    @rule(data=st.data(), discard=st.booleans())
-    def release(self, data, discard):
+    @rule(data=st.data(), keep=st.sampled_from([0, 0, 1, 2]), discard=st.booleans())
+    def trim(self, data, keep, discard):
         lease = self.pick(data)
-        self.leases.remove(lease)
-        self.pool.release(lease, discard=discard)
+        kept = lease.block_ids[:keep]
+        self.kv.trim(lease, keep, discard=discard)
+        assert lease.block_ids == kept
+        lease.chain = TokenChain(lease.chain.tokens[: keep * BLOCK], BLOCK, lease.chain.namespace)
+        if not kept:
+            self.leases.remove(lease)
+
+    @invariant()
+    def the_events_tell_what_the_index_has(self):
+        assert self.announced == set(self.kv.hashes)
 
     @invariant()
     def every_holder_sees_its_own_prefix(self):
@@ -88,9 +105,11 @@ TestPool.settings = settings(max_examples=60, deadline=None, derandomize=True)
 
 
 @settings(deadline=None, derandomize=True)
-@given(token_lists, token_lists, salts, salts)
-def test_hashes_are_equal_exactly_as_far_as_salt_and_tokens_are(ours, theirs, salt, their_salt):
-    at_once, one_by_one = TokenChain(ours, BLOCK, salt), TokenChain([], BLOCK, their_salt)
+@given(token_lists, token_lists, namespaces, namespaces)
+def test_hashes_are_equal_exactly_as_far_as_namespace_and_tokens_are(
+    ours, theirs, namespace, their_namespace
+):
+    at_once, one_by_one = TokenChain(ours, BLOCK, namespace), TokenChain([], BLOCK, their_namespace)
     for token in theirs:
         one_by_one.append(token)
     assert len(one_by_one.hashes) == len(theirs) // BLOCK

@@ -16,7 +16,7 @@ from tests.support.engines import Driver, assert_clean, build_engine, make_reque
 from tests.support.models import SMOL, save_tiny_model
 from tests.support.pool_turnover import SCALED_DOWN, turn_pool_over
 from warmkv.engine.engine import Engine
-from warmkv.engine.kv.block_pool import BlockPool
+from warmkv.engine.kv.manager import KVCacheManager
 from warmkv.engine.scheduler.scheduler import Scheduler
 
 ANSWER_TOKENS = 12
@@ -55,7 +55,7 @@ def loaded(build):
 
 @pytest.fixture(scope="module")
 def requests():
-    """Each question, greedy and seeded. Their salts differ, so none is a hit for another."""
+    """Each question, greedy and seeded. Their namespaces differ, so none is a hit for another."""
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
@@ -65,7 +65,7 @@ def requests():
         for prompt in prompts
         for sampling in SAMPLING
     ]
-    return [replace(request, salt=request.id) for request in made]
+    return [replace(request, namespace=request.id) for request in made]
 
 
 @pytest.fixture(scope="module")
@@ -84,10 +84,10 @@ def cold(loaded, requests):
 def restart(loaded, *, blocks=None, max_sequences=None, max_step_tokens=None, caching=True):
     """An empty pool and a new scheduler, on weights that are already loaded."""
     old = loaded.scheduler
-    pool = BlockPool(blocks or len(old.pool.blocks), old.pool.block_size, caching=caching)
+    pool = KVCacheManager(blocks or old.kv.num_blocks, old.kv.block_size, caching=caching)
     scheduler = Scheduler(
         pool,
-        replace(old.limits, max_model_len=len(pool.blocks) * pool.block_size),
+        replace(old.limits, max_model_len=pool.num_tokens),
         max_sequences=max_sequences or old.max_sequences,
         max_step_tokens=max_step_tokens or old.max_step_tokens,
     )
@@ -177,5 +177,5 @@ def test_a_full_pool_turns_over_and_its_hits_still_equal_cold_answers(build):
     engine = build(**SCALED_DOWN)
     request, updates = [pair for pair in turn_pool_over(engine) if pair[1][0].cached_tokens][-1]
     driver = Driver(engine)
-    again = driver.run(request.prompt, salt="cold", max_tokens=len(updates))
+    again = driver.run(request.prompt, namespace="cold", max_tokens=len(updates))
     assert driver.tokens(again) == [update.token for update in updates]

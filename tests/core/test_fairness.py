@@ -7,7 +7,7 @@ import pytest
 from tests.support.stand_in import distinct_tokens
 
 
-def seats(driver):
+def slots(driver):
     return Counter(sequence.request.tenant for sequence in driver.scheduler.running)
 
 
@@ -51,7 +51,7 @@ def test_one_tenants_requests_start_in_their_order_of_arrival(start):
     assert list(driver.updates) == [request.id for request in requests]
 
 
-def test_tenants_take_turns_at_a_single_seat(start):
+def test_tenants_take_turns_at_a_single_slot(start):
     driver = start(64, 4, max_sequences=1)
     requests = [driver.add(distinct_tokens(3), tenant=tenant) for tenant in "aaaabbc"]
     driver.abort(requests.pop(3))  # which costs its tenant no turn
@@ -64,14 +64,14 @@ def test_tenants_take_turns_at_a_single_seat(start):
 @pytest.mark.parametrize(
     "limit",
     [{"blocks": 200, "max_sequences": 4}, {"blocks": 20, "max_sequences": 64}],
-    ids=["every seat", "every block"],
+    ids=["every slot", "every block"],
 )
 def test_a_tenant_is_served_at_once_although_a_flood_holds(start, limit):
     driver = start(block_size=16, max_step_tokens=256, **limit)
     flood = [driver.add(distinct_tokens(49), max_tokens=60, tenant="flood") for _ in range(12)]
     for _ in range(3):
         driver.step()
-    assert seats(driver) == {"flood": 4}
+    assert slots(driver) == {"flood": 4}
     guest = driver.add(distinct_tokens(20), max_tokens=3, tenant="guest")
     assert guest in [chunk.sequence.request for chunk in driver.step().plan]
     driver.finish(guest, *flood)
@@ -84,7 +84,7 @@ def test_two_floods_settle_at_even_shares_and_stop_preempting(start):
     requests += [driver.add(distinct_tokens(3), max_tokens=60, tenant="b") for _ in range(10)]
     for _ in range(30):
         driver.step()
-    assert seats(driver) == {"a": 4, "b": 3}
+    assert slots(driver) == {"a": 4, "b": 3}
     assert driver.scheduler.preemptions == 3
     driver.finish(*requests)
 

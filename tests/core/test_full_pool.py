@@ -48,11 +48,11 @@ def test_a_request_that_matches_but_does_not_fit_pins_nothing_while_it_waits(sta
     holder = driver.add(distinct_tokens(6 * 64 + 1), max_tokens=60)
     driver.step()
     head = driver.add(prefix + distinct_tokens(3 * 64))
-    before = state_of_cache(driver.pool), driver.pool.counts()
+    before = state_of_cache(driver.pool), driver.kv.stats()[:3]
     for _ in range(50):
         driver.step()
         assert not driver.is_running(head)
-        assert (state_of_cache(driver.pool), driver.pool.counts()) == before
+        assert (state_of_cache(driver.pool), driver.kv.stats()[:3]) == before
     driver.finish(holder, head)
     assert driver.cached_tokens(head) == len(prefix)
 
@@ -62,13 +62,13 @@ def test_matched_blocks_do_not_also_count_as_room_for_the_rest(start):
     prefix = distinct_tokens(8)
     driver.run(prefix + distinct_tokens(12), max_tokens=1)
     transfer = driver.engine.begin_import(TokenChain(distinct_tokens(12), 4))
-    assert driver.pool.counts() == (0, 5, 3)
+    assert driver.kv.stats()[:3] == (0, 5, 3)
     before = state_of_cache(driver.pool)
 
     request = driver.add(prefix + distinct_tokens(16), max_tokens=1)
     assert driver.step() == Step([], [])
     assert state_of_cache(driver.pool) == before
-    driver.engine.end_transfer(transfer)
+    driver.engine.kv.end_transfer(transfer)
     driver.finish(request)
     assert driver.cached_tokens(request) == len(prefix)
 
@@ -82,7 +82,7 @@ def test_an_admission_does_not_evict_the_match_of_one_admitted_beside_it(start):
     driver.step()
     assert driver.is_running(matching)
     assert not driver.is_running(greedy)
-    assert driver.pool.evictions == 0
+    assert driver.kv.stats().evicted == 0
     driver.finish(matching, greedy)
     assert driver.cached_tokens(matching) == len(prefix)
 
@@ -91,7 +91,7 @@ def test_a_prompt_that_cannot_fit_beside_a_decoder_is_not_admitted_and_preempted
     driver = start(10, 4, max_step_tokens=8)
     decoder = driver.add(distinct_tokens(21), max_tokens=15)
     driver.step_until(lambda: driver.tokens(decoder))
-    assert driver.pool.counts().in_use == 6
+    assert driver.kv.stats().in_use == 6
     chunked = driver.add(distinct_tokens(24), max_tokens=4)
     for _ in range(14):
         assert [update.request_id for update in driver.step().updates] == [decoder.id]
@@ -122,7 +122,7 @@ def test_a_preempted_request_keeps_no_place_budget_or_block_in_the_plan(start):
     assert any(victim in plan for plan in plans)
     assert plans[-1] == [decoder]
     (lease,) = driver.scheduler.running.values()
-    assert driver.pool.counts().in_use == len(lease.block_ids)
+    assert driver.kv.stats().in_use == len(lease.block_ids)
     driver.finish(decoder, victim)
 
 

@@ -33,11 +33,11 @@ def test_twins_share_one_copy_which_outlives_either_of_them(start):
     driver, prompt = start(14, BLOCK), distinct_tokens(3)
     leaver, survivor = driver.add(prompt, max_tokens=10), driver.add(prompt, max_tokens=16)
     driver.step_until(lambda: driver.finish_reason(leaver))
-    assert len(driver.pool.index) == 3
-    assert driver.pool.counts().cached == 0  # the leaver's copies were merged, not left to age
+    assert len(driver.kv.hashes) == 3
+    assert driver.kv.stats().cached == 0  # the leaver's copies were merged, not left to age
 
     # Overwrite every block that the survivor does not hold.
-    flood = driver.add(distinct_tokens((driver.pool.available - 1) * BLOCK), max_tokens=1)
+    flood = driver.add(distinct_tokens((driver.kv.available - 1) * BLOCK), max_tokens=1)
     driver.step_until(lambda: driver.finish_reason(flood))
     third = driver.add(prompt + driver.tokens(leaver), max_tokens=2)
     driver.finish(leaver, survivor, flood, third)
@@ -55,8 +55,8 @@ def test_the_index_never_outgrows_the_pool(start):
     driver = start(3, BLOCK)
     for _ in range(3000):
         driver.run(distinct_tokens(9), max_tokens=1)
-        assert len(driver.pool.index) <= 3
-    assert driver.pool.evictions > 5000
+        assert len(driver.kv.hashes) <= 3
+    assert driver.kv.stats().evicted > 5000
     driver.finish()
 
 
@@ -64,7 +64,7 @@ def test_eviction_takes_the_least_recently_used_prefix_tail_first(start):
     driver, reused, aged = start(7, BLOCK), distinct_tokens(13), distinct_tokens(13)
     for prompt in (reused, aged, reused, distinct_tokens(9)):
         driver.run(prompt, max_tokens=1)
-    kept = [len(driver.pool.match(TokenChain(prompt, BLOCK), 3)) for prompt in (reused, aged)]
+    kept = [driver.kv.match(TokenChain(prompt, BLOCK)) for prompt in (reused, aged)]
     assert kept == [3, 1]
 
 
@@ -74,7 +74,7 @@ def test_equal_hashes_alone_make_no_hit(start):
         requests = [
             driver.run([*a, *a, 0], max_tokens=9),
             driver.run([*b, *a, 0], max_tokens=9),
-            driver.run([*a, *a, 0], max_tokens=9, salt="other"),
+            driver.run([*a, *a, 0], max_tokens=9, namespace="other"),
             driver.run([*a, *a, 0], max_tokens=9),
         ]
         driver.finish(*requests)
@@ -123,7 +123,9 @@ def test_a_requests_own_blocks_are_no_hits_after_chunking_and_preemption(start):
 
 def test_only_requests_with_one_salt_share_blocks(start):
     driver, prompt = start(32, BLOCK), distinct_tokens(9)
-    requests = [driver.run(prompt, salt=salt) for salt in ("a", "a", "b", "", "\udc80")]
+    requests = [
+        driver.run(prompt, namespace=namespace) for namespace in ("a", "a", "b", "", "\udc80")
+    ]
     driver.finish(*requests)
     assert [driver.cached_tokens(request) for request in requests] == [0, 8, 0, 0, 0]
 
@@ -161,7 +163,7 @@ def test_with_caching_off_nothing_is_kept_or_waited_for(start):
     assert len(driver.step().plan) == 2
     driver.finish(*requests)
     assert [driver.cached_tokens(request) for request in requests] == [0, 0, 0]
-    assert driver.pool.counts() == (32, 0, 0)
+    assert driver.kv.stats()[:3] == (32, 0, 0)
 
 
 @pytest.mark.parametrize("max_tokens", [0, 3])
@@ -182,14 +184,14 @@ def test_prompt_logprobs_are_whole_on_a_cached_prompt_and_across_a_preemption(st
 def test_an_exported_prefix_survives_any_pressure_until_its_transfer_ends(start):
     driver, prompt = start(6, BLOCK), distinct_tokens(3 * BLOCK)
     driver.run(prompt, max_tokens=1)
-    lease = driver.engine.begin_export(TokenChain(prompt + distinct_tokens(8), BLOCK))
+    lease = driver.engine.kv.begin_export(TokenChain(prompt + distinct_tokens(8), BLOCK))
     passing = [driver.run(distinct_tokens(9), max_tokens=3) for _ in range(3)]
     outgrowing = driver.add(distinct_tokens(9), max_tokens=10)
     driver.step_until(lambda: driver.scheduler.preemptions)
     # It waits without spinning, so that the step loop can tell a transfer that never ends.
     assert [driver.step().plan for _ in range(3)] == [[], [], []]
     assert driver.runner.read(lease.block_ids) == true_kv(prompt, "")
-    driver.engine.end_transfer(lease)
+    driver.engine.kv.end_transfer(lease)
     driver.finish(*passing, outgrowing)
 
 
@@ -199,10 +201,10 @@ def test_imported_blocks_are_hits_only_once_they_are_all_written(start, written)
     driver.run(prompt[: BLOCK + 1], max_tokens=1)
     chain = TokenChain(prompt, BLOCK)
     lease = driver.engine.begin_import(chain)
-    assert (lease.shared, len(lease.block_ids), len(driver.pool.match(chain, 3))) == (1, 3, 1)
+    assert (lease.shared, len(lease.block_ids), driver.kv.match(chain)) == (1, 3, 1)
     if written:
         driver.runner.write(lease.block_ids, true_kv(prompt[:-1], ""), start=BLOCK)
-    driver.engine.end_transfer(lease, written=written)
+    driver.engine.kv.end_transfer(lease, written=written)
     request = driver.add(prompt)
     driver.finish(request)
     assert driver.cached_tokens(request) == (3 if written else 1) * BLOCK
@@ -215,7 +217,7 @@ def test_an_import_is_not_overwritten_by_the_last_step_of_an_aborted_request(sta
     driver.abort(aborted)
     lease = driver.engine.begin_import(TokenChain(prompt, BLOCK))
     driver.runner.write(lease.block_ids, true_kv(prompt[:-1], ""), start=0)
-    driver.engine.end_transfer(lease, written=True)
+    driver.engine.kv.end_transfer(lease, written=True)
     request = driver.add(prompt)
     driver.finish(request)
     assert driver.cached_tokens(request) == BLOCK

@@ -97,7 +97,7 @@ def test_no_answer_at_all_still_caches_a_prompt_that_fills_the_context(start):
     request = driver.add(prompt, max_tokens=0)
     driver.finish(request)
     assert [update.token for update in driver.updates[request.id]] == [None]
-    assert driver.pool.counts().cached == 4
+    assert driver.kv.stats().cached == 4
 
 
 @pytest.mark.parametrize(("ignore_eos", "length"), [(False, 1), (True, 5)])

@@ -121,10 +121,10 @@ def test_nan_logits_fail_one_request_and_its_blocks_are_not_cached(load, fields)
     driver.drain()
     assert (driver.finish_reason(poisoned), driver.tokens(poisoned)) == ("error", [])
     assert "logits" in driver.updates[poisoned.id][-1].error
-    assert len(driver.pool.index) == (5 + 16 - 1) // 4  # only the healthy request's
+    assert len(driver.kv.hashes) == (5 + 16 - 1) // 4  # only the healthy request's
 
     # These run on the blocks that the NaN was written to.
-    again = [add(driver, PROMPT[:5], logprobs=3, salt=salt) for salt in "abc"]
+    again = [add(driver, PROMPT[:5], logprobs=3, namespace=namespace) for namespace in "abc"]
     driver.drain()
     assert [driver.answer(request) for request in again] == [driver.answer(healthy)] * 3
     assert driver.finish_reason(healthy) == "length"

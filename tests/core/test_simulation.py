@@ -8,6 +8,7 @@ from tests.support import engine_simulation
 from tests.support.engine_simulation import SimulationError, simulate
 from warmkv.engine.engine import Engine
 from warmkv.engine.kv.block_pool import BlockPool
+from warmkv.engine.kv.manager import KVCacheManager
 from warmkv.engine.scheduler import scheduler as scheduler_module
 from warmkv.engine.scheduler.scheduler import Scheduler
 
@@ -24,6 +25,7 @@ def test_random_traffic_never_leaks_stalls_or_changes_an_answer():
         "steps with a request that overtook",
         "exports",
         "imports",
+        "refreshes",
         "resumed requests",
         "scored prompts",
         "seeds with colliding hashes",
@@ -32,15 +34,15 @@ def test_random_traffic_never_leaks_stalls_or_changes_an_answer():
     assert [path for path in paths if seen[path] < 10] == []
 
 
-def a_miss_takes_no_reference(patch):
-    take = BlockPool._take
+def a_misstakes_no_reference(patch):
+    take = BlockPool.take
 
     def take_without_reference(pool):
         block = take(pool)
         block.holders = 0
         return block
 
-    patch.setattr(BlockPool, "_take", take_without_reference)
+    patch.setattr(BlockPool, "take", take_without_reference)
 
 
 def a_full_pool_does_not_evict(patch):
@@ -48,27 +50,27 @@ def a_full_pool_does_not_evict(patch):
 
 
 def a_refused_admission_keeps_its_pins(patch):
-    acquire = BlockPool.acquire
+    allocate = KVCacheManager.allocate
 
-    def acquire_or_keep_pins(pool, chain, **wish):
-        lease = acquire(pool, chain, **wish)
+    def allocate_or_keep_pins(kv, chain, **options):
+        lease = allocate(kv, chain, **options)
         if lease is None:
-            for block in pool.match(chain, wish["reusable"]):
-                pool._hold(block)
+            for block in kv._pool.match(chain, options["reusable"]):
+                kv._pool.hold(block)
         return lease
 
-    patch.setattr(BlockPool, "acquire", acquire_or_keep_pins)
+    patch.setattr(KVCacheManager, "allocate", allocate_or_keep_pins)
 
 
-def blocks_are_published_before_they_are_written(patch):
+def blocks_are_committed_before_they_are_written(patch):
     start_running = Scheduler._start_running
 
-    def start_and_publish(scheduler, sequence, overtaken):
+    def start_and_commit(scheduler, sequence, overtaken):
         if lease := start_running(scheduler, sequence, overtaken):
-            scheduler.pool.publish(lease, len(sequence.tokens))
+            scheduler.kv.commit(lease, len(sequence.tokens))
         return lease
 
-    patch.setattr(Scheduler, "_start_running", start_and_publish)
+    patch.setattr(Scheduler, "_start_running", start_and_commit)
 
 
 def a_hash_alone_makes_a_hit(patch):
@@ -112,10 +114,10 @@ def a_preemption_may_admit_nobody(patch):
 FAULTS = [
     a_refusal_stops_every_tenant,
     a_preemption_may_admit_nobody,
-    a_miss_takes_no_reference,
+    a_misstakes_no_reference,
     a_full_pool_does_not_evict,
     a_refused_admission_keeps_its_pins,
-    blocks_are_published_before_they_are_written,
+    blocks_are_committed_before_they_are_written,
     a_hash_alone_makes_a_hit,
     an_import_does_not_wait_for_the_running_step,
 ]

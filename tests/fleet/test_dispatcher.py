@@ -1,26 +1,26 @@
-"""An ingress's waiting room, retries and choice of replica, with the test as the replicas."""
+"""An ingress's admission queue, retries and choice of replica, with the test as the replicas."""
 
 import asyncio
-import dataclasses
+import pickle
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.engines import make_request
-from warmkv.deployments.api.contract import OverloadedError, UnavailableError
+from warmkv.deployments.api.contract import UnavailableError
+from warmkv.deployments.ingress.attempt import Acceptance
 from warmkv.deployments.ingress.dispatcher import MAX_LOST_REPLICAS, Dispatcher
 from warmkv.deployments.ingress.placer import Placer
-from warmkv.deployments.messages import Acceptance, GivenBackError, Profile
+from warmkv.deployments.messages import Call, Profile, Tokens
 from warmkv.deployments.settings import ServerSettings
-from warmkv.engine.errors import RequestError
-from warmkv.engine.frontend.step_loop import EngineFailedError
+from warmkv.engine.errors import EngineFailedError, OverloadedError, RequestError, WithdrawnError
 from warmkv.engine.models.checkpoint import Checkpoint
 from warmkv.engine.scheduler.request import Update
 
 SPEC = SimpleNamespace(
     checkpoint=Checkpoint("model", "a"), vocab_size=100, context_limit=4096, end_tokens=frozenset()
 )
-PROFILE = Profile(SPEC.checkpoint, max_model_len=4096, kv_bytes_per_token=1000)
+PROFILE = Profile(SimpleNamespace(model=SPEC), max_model_len=4096, kv_bytes_per_token=1000)
 
 
 class Fleet:
@@ -41,9 +41,7 @@ class Fleet:
 
     def start(self, prompt=range(64), **options):
         async def collect():
-            return [
-                update async for updates in self.dispatcher.stream(request) for update in updates
-            ]
+            return [it async for _, updates in self.dispatcher.stream(request) for it in updates]
 
         request = make_request(prompt, **options)
         return asyncio.create_task(collect())
@@ -53,7 +51,7 @@ class Fleet:
 
     def send(self, call, token, cached=0, finish=None):
         update = Update(call.request.id, cached, token, finish_reason=finish)
-        self.dispatcher.receive_tokens(call.acceptance.replica, [[update]])
+        self.dispatcher.receive_tokens(Tokens(call.acceptance.replica, [[update]]))
 
 
 async def test_a_resumed_stream_goes_on_elsewhere_and_ignores_the_lost_replica_s_late_tokens():
@@ -81,6 +79,13 @@ async def test_requests_that_score_their_prompt_neither_follow_nor_pull_a_prefix
     for call in calls:
         fleet.send(call, 1, finish="stop")
     await asyncio.gather(*answers)
+
+
+async def test_only_the_request_and_its_pull_travel_to_the_replica():
+    fleet = Fleet()
+    fleet.start()
+    attempt, _ = await fleet.attempt()
+    assert pickle.loads(pickle.dumps(attempt)) == Call(attempt.request, "ingress", None)
 
 
 async def test_a_poisonous_request_reaches_only_a_few_replicas():
@@ -116,25 +121,25 @@ async def test_a_request_that_a_replica_refuses_is_not_tried_again():
         await answer
 
 
-async def test_being_given_back_moves_a_request_and_counts_as_no_loss():
+async def test_being_withdrawn_moves_a_request_and_counts_as_no_loss():
     fleet = Fleet("ab")
     answer, replicas = fleet.start(), []
     for _ in range(2 * MAX_LOST_REPLICAS):
         call, outcome = await fleet.attempt()
         replicas.append(call.acceptance.replica)
-        outcome.set_result(GivenBackError())
+        outcome.set_result(WithdrawnError())
     fleet.send((await fleet.attempt())[0], 1, finish="stop")
     assert len(await answer) == 1
     assert "".join(replicas) in ("ababab", "bababa")
 
 
-async def test_a_request_that_is_given_back_pulls_its_prefix_from_the_replica_that_gave_it():
+async def test_a_request_that_is_withdrawn_pulls_its_prefix_from_the_replica_that_had_it():
     fleet, prompt = Fleet("ab"), [7] * 4000
     fleet.start(prompt)
     holder = (await fleet.attempt())[0].acceptance.replica
     fleet.start(prompt)
     waiting, outcome = await fleet.attempt()
-    outcome.set_result(GivenBackError())
+    outcome.set_result(WithdrawnError())
     moved, _ = await fleet.attempt()
     assert waiting.acceptance.replica == holder != moved.acceptance.replica
     assert moved.pull.holder == holder
@@ -144,7 +149,7 @@ async def test_a_wait_for_a_replica_has_a_deadline():
     fleet = Fleet("", queue_timeout_s=0.01)
     with pytest.raises(UnavailableError, match="No replica"):
         await fleet.start()
-    assert not len(fleet.dispatcher.waiting_room)
+    assert not len(fleet.dispatcher.queue)
 
 
 async def test_an_answer_that_has_begun_waits_longer_for_a_replica(monkeypatch):
@@ -153,14 +158,14 @@ async def test_an_answer_that_has_begun_waits_longer_for_a_replica(monkeypatch):
         await Fleet("", queue_timeout_s=0.01).start(output=[1])
 
 
-async def test_giving_up_cancels_the_call_and_frees_the_seat():
+async def test_giving_up_cancels_the_call_and_frees_the_slot():
     fleet = Fleet()
     answer = fleet.start()
     _, outcome = await fleet.attempt()
     answer.cancel()
     await asyncio.wait([answer])
     assert outcome.cancelled()
-    assert not len(fleet.dispatcher.waiting_room)
+    assert not len(fleet.dispatcher.queue)
     assert not fleet.dispatcher.backlogs()
 
 
@@ -172,10 +177,10 @@ async def test_a_flood_costs_only_its_own_tenant_and_the_queue_keeps_its_bound()
     await asyncio.wait(refused, timeout=30)
     assert all(isinstance(answer.exception(), OverloadedError) for answer in refused)
     assert not any(answer.done() for answer in flood[:2] + others[:2])
-    assert len(fleet.dispatcher.waiting_room) == 4
+    assert len(fleet.dispatcher.queue) == 4
 
 
-async def test_a_running_stream_holds_no_seat_and_needs_none_to_resume():
+async def test_a_running_stream_holds_no_slot_and_needs_none_to_resume():
     fleet = Fleet(max_queued_requests=1)
     running = fleet.start()
     call, outcome = await fleet.attempt()
@@ -190,8 +195,8 @@ async def test_a_running_stream_holds_no_seat_and_needs_none_to_resume():
 
 async def test_tenants_with_one_prompt_are_not_drawn_to_each_other_s_replica():
     fleet, replicas = Fleet("ab"), []
-    for salt in ("first", "first", "second"):
-        answer = fleet.start(range(2048), salt=salt)
+    for namespace in ("first", "first", "second"):
+        answer = fleet.start(range(2048), namespace=namespace)
         call, _ = await fleet.attempt()
         fleet.send(call, 1, finish="stop")
         await answer
@@ -201,7 +206,8 @@ async def test_tenants_with_one_prompt_are_not_drawn_to_each_other_s_replica():
 
 async def test_a_replica_of_another_model_gets_no_request():
     fleet = Fleet("")
-    other = PROFILE._replace(checkpoint=dataclasses.replace(SPEC.checkpoint, revision="b"))
+    spec = SimpleNamespace(**vars(SPEC) | {"checkpoint": Checkpoint("model", "b")})
+    other = PROFILE._replace(fingerprint=SimpleNamespace(model=spec))
     fleet.placer.update({"old": (other, None), "new": (PROFILE, None)})
     for start in range(4):
         fleet.start(range(start, 64))

@@ -1,18 +1,16 @@
 """The step loop: its health, and that nobody is left waiting on it."""
 
-import asyncio
 import queue
 import threading
-from dataclasses import replace
 
 import pytest
 
 from tests.support.cluster import wait_until
 from tests.support.engines import assert_clean, make_request
-from tests.support.stand_in import expected_answer, stand_in_engine
+from tests.support.stand_in import stand_in_engine
+from warmkv.engine.errors import EngineFailedError
 from warmkv.engine.frontend import step_loop as loop_module
-from warmkv.engine.frontend.async_engine import AsyncEngine, ConstraintMaker
-from warmkv.engine.frontend.step_loop import EngineFailedError, EngineLoop
+from warmkv.engine.frontend.step_loop import EngineLoop
 
 
 class Harness:
@@ -93,7 +91,7 @@ def test_the_idle_audit_finds_a_stray_reference_and_ends_the_loop(start, blocks)
 
     def spoil(engine):
         engine.scheduler.add(make_request([1], max_tokens=3))
-        engine.scheduler.pool.blocks[-1].holders += 1
+        engine.kv._pool.blocks[-1].holders += 1
 
     harness.loop.call(spoil)
     failure = harness.failures.get(timeout=60)
@@ -108,7 +106,7 @@ def test_an_engine_that_never_falls_idle_is_audited_too(start, monkeypatch):
 
     def spoil(engine):
         engine.scheduler.add(make_request([1], max_tokens=200))
-        engine.scheduler.pool.free.pop()
+        engine.kv._pool.free.pop()
 
     harness.loop.call(spoil)
     assert "Audit" in str(harness.failures.get(timeout=60))
@@ -148,38 +146,3 @@ def test_an_idle_loop_is_not_stuck(start, monkeypatch):
     monkeypatch.setattr(harness.loop, "_stuck_after_s", 0)
     assert is_healthy(harness.loop)
     monkeypatch.undo()
-
-
-async def test_an_async_stream_gives_the_answer_and_closing_one_aborts_it():
-    engine = stand_in_engine(50_000, 4)
-    backend = AsyncEngine(engine, compile_grammar=None)
-    request = make_request([1, 2, 3], max_tokens=20)
-    tokens = [update.token async for updates in backend.stream(request) for update in updates]
-    assert tokens == [token for token, _ in expected_answer(request, engine.scheduler.limits)[0]]
-
-    endless = backend.stream(make_request([4], max_tokens=None))
-    await anext(endless)
-    await endless.aclose()
-    await backend.loop.run(assert_clean)
-    backend.loop.close()
-
-
-async def test_one_tenants_slow_grammars_do_not_hold_up_anothers():
-    finish = threading.Event()
-
-    def compile_grammar(grammar, tenant):
-        assert grammar == "quick" or finish.wait(240)
-        return grammar
-
-    def make(grammar, tenant):
-        return asyncio.create_task(
-            maker(replace(make_request([1], tenant=tenant), grammar=grammar))
-        )
-
-    maker = ConstraintMaker(compile_grammar)
-    slow = [make("slow", "alice") for _ in range(64)]  # more than any default executor's threads
-    try:
-        assert await asyncio.wait_for(make("quick", "bob"), 120) == "quick"
-    finally:
-        finish.set()
-    assert await asyncio.gather(*slow) == ["slow"] * 64

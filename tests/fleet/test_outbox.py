@@ -1,12 +1,10 @@
-"""How a replica's tokens are merged into messages."""
+"""How a replica's tokens are gathered into messages."""
 
 import asyncio
-from unittest import mock
 
-from warmkv.deployments.replica.outbox import HOLD_SHARE, Outbox
-from warmkv.engine.scheduler.request import Update
+import pytest
 
-NEVER_S = 3600
+from warmkv.deployments.replica.outbox import Outbox
 
 
 class Wire:
@@ -14,20 +12,18 @@ class Wire:
 
     def __init__(self):
         self._sent = asyncio.Queue()
+        self.outbox = Outbox(self._post)
 
-    async def send(self, ingress, streams):
+    async def _post(self, ingress, streams):
         arrival = asyncio.Future()
-        tokens = {updates[0].request_id: [it.token for it in updates] for updates in streams}
-        self._sent.put_nowait((ingress, tokens, arrival))
+        self._sent.put_nowait((ingress, streams, arrival))
         await arrival
+
+    def send(self, updates, ingress="ingress"):
+        return asyncio.create_task(self.outbox.send(ingress, updates))
 
     async def in_flight(self):
         return await asyncio.wait_for(self._sent.get(), 30)
-
-    async def next(self):
-        ingress, tokens, arrival = await self.in_flight()
-        arrival.set_result(None)
-        return ingress, tokens
 
     async def is_silent(self):
         for _ in range(10):
@@ -35,92 +31,39 @@ class Wire:
         return self._sent.empty()
 
 
-def step(outbox, finished="", **tokens):
-    outbox.deliver(
-        [
-            Update(name, 0, token, finish_reason="stop" if name in finished else None)
-            for name, token in tokens.items()
-        ]
-    )
-
-
-async def started(interval_s, *names):
+async def test_streams_that_are_due_together_share_a_message_and_wait_for_its_arrival():
     wire = Wire()
-    outbox = Outbox(wire.send, interval_s)
-    outcomes = [outbox.open(name, "ingress") for name in names]
-    step(outbox, **dict.fromkeys(names, 0))
-    assert await wire.next() == ("ingress", {name: [0] for name in names})
-    return wire, outbox, outcomes
-
-
-async def test_first_and_last_tokens_go_at_once_and_take_no_other_stream_along():
-    wire, outbox, (a, b) = await started(NEVER_S, "a", "b")
-    step(outbox, a=1, b=1)
+    leaver, stayer = wire.send([1, 2]), wire.send([3])
+    _, streams, arrival = await wire.in_flight()
+    assert streams == [[1, 2], [3]]
+    leaver.cancel()
     assert await wire.is_silent()
-    step(outbox, finished="a", a=2, b=2)
-    _, tokens, arrival = await wire.in_flight()
-    assert tokens == {"a": [1, 2]}
-    assert not a.done()
+    assert not stayer.done()
     arrival.set_result(None)
-    assert await a is None
-    assert not b.done()
-
-
-async def test_held_tokens_go_in_one_message_without_waiting_for_another_step():
-    assert HOLD_SHARE < 1
-    wire, outbox, _ = await started(0.1, "a", "b")
-    for first in (1, 3):
-        step(outbox, a=first, b=first)
-        step(outbox, a=first + 1)
-        assert await wire.next() == ("ingress", {"a": [first, first + 1], "b": [first]})
-
-
-async def test_an_interval_of_zero_holds_nothing():
-    wire, outbox, _ = await started(0, "a")
-    for token in (1, 2):
-        step(outbox, a=token)
-        assert await wire.next() == ("ingress", {"a": [token]})
-
-
-async def test_tokens_are_not_held_after_a_step_too_slow_to_merge_with_the_next():
-    with mock.patch("warmkv.deployments.replica.outbox.time") as clock:
-        clock.monotonic.return_value = 0
-        wire, outbox, _ = await started(NEVER_S, "a")
-        clock.monotonic.return_value = NEVER_S + 1
-        step(outbox, a=1)
-        assert await wire.next() == ("ingress", {"a": [1]})
-        step(outbox, a=2)
-        assert await wire.is_silent()
+    await stayer
+    assert not wire.outbox._gathering
 
 
 async def test_a_slow_ingress_has_one_message_in_flight_and_delays_no_other():
-    wire, outbox, _ = await started(NEVER_S, "a", "b")
-    outbox.open("c", "other")
-    step(outbox, finished="a", a=1)
+    wire = Wire()
+    sends = [wire.send([1])]
     *_, arrival = await wire.in_flight()
-    step(outbox, finished="b", b=1, c=0)
-    assert await wire.next() == ("other", {"c": [0]})
+    sends += [wire.send([2]), wire.send([3], "other")]
+    assert (await wire.in_flight())[:2] == ("other", [[3]])
+    sends.append(wire.send([4]))
     assert await wire.is_silent()
     arrival.set_result(None)
-    assert await wire.next() == ("ingress", {"b": [1]})
+    assert (await wire.in_flight())[:2] == ("ingress", [[2], [4]])
 
 
-async def test_a_lost_message_ends_that_ingress_s_calls_and_leaves_no_gap():
-    wire, outbox, (a, b) = await started(0, "a", "b")
-    other = outbox.open("c", "other")
-    step(outbox, a=1)
+async def test_a_lost_message_fails_each_stream_in_it_and_no_other():
+    wire = Wire()
+    lost = [wire.send([1]), wire.send([2])]
     *_, arrival = await wire.in_flight()
-    step(outbox, finished="a", a=2)
-    assert await wire.is_silent()
-    arrival.set_exception(error := ConnectionError())
-    assert [await a, await b] == [error, error]
-    step(outbox, b=1)
-    await asyncio.sleep(0.01)
-    assert await wire.is_silent()
-    assert not other.done()
-
-
-async def test_a_failed_engine_ends_every_call():
-    _, outbox, (a,) = await started(NEVER_S, "a")
-    outbox.fail(error := RuntimeError())
-    assert await a is error
+    later = wire.send([3])
+    arrival.set_exception(ConnectionError())
+    for send in lost:
+        with pytest.raises(ConnectionError):
+            await send
+    (await wire.in_flight())[2].set_result(None)
+    await later

@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -31,20 +32,28 @@ class Member:
         loaded = load_engine(settings, spec)
         self.address, self._members = address, members
         self.backend = AsyncEngine(loaded.engine, compile_grammar=None)
-        self.copier = block_copier.BlockCopier(self.backend.loop, loaded.cache, settings, spec)
-        reporter = Reporter(loaded.engine.scheduler, 0)
-        self.transfers = transfers.Transfers(
-            settings, self, self.backend.loop, self.copier, reporter
-        )
-        self.parcels_sent = 0
-        self.before_parcel = lambda: asyncio.sleep(0)
+        self.copier = block_copier.BlockCopier(self.backend.loop, loaded.cache)
+        self.handlers = {}
+        self.on = self.handlers.__setitem__
+        reporter, fingerprint = Reporter(loaded.engine.scheduler, 0), loaded.fingerprint()
+        self.transfers = transfers.Transfers(settings, self, self.copier, reporter, fingerprint)
+        self.batches_sent = 0
+        self.before_batch = lambda: asyncio.sleep(0)
+        self.notices = []
 
-    async def ask(self, address, method, origin, question, *arguments, timeout_s):
+    async def ask(self, address, question, timeout_s=None):
         other = self._members[address]
-        if question == "parcel":
-            await other.before_parcel()
-            other.parcels_sent += 1
-        return await other.transfers.answer(origin, question, *arguments)
+        if isinstance(question, transfers.GetBlocks):
+            await other.before_batch()
+            other.batches_sent += 1
+        return await other.handlers[type(question)](question)
+
+    def notify(self, address, question):
+        self.notices.append(asyncio.create_task(self.ask(address, question)))
+
+    async def finish_copying(self):
+        await asyncio.gather(*self.notices)
+        await self.copier.read(TokenChain([], 16), 0)
 
     async def answer(self, prompt=PROMPT, pull=None, **options):
         """Return the cached tokens, and the tokens with their logprobs."""
@@ -71,21 +80,21 @@ async def join(model, monkeypatch):
         return members[address]
 
     five_blocks = 5 * 16 * join("gauge").copier.bytes_per_token
-    monkeypatch.setattr(block_copier, "PARCEL_BYTES", {"cpu": five_blocks})
+    monkeypatch.setattr(block_copier, "TRANSFER_BATCH_BYTES", {"cpu": five_blocks})
     yield join
     for member in members.values():
-        await member.copier.read(TokenChain([], 16), 0)  # so that earlier copies are over
+        await member.finish_copying()
         await member.backend.loop.run(assert_clean)
         member.backend.loop.close()
 
 
-async def test_a_burst_pulls_its_prefix_once_in_bounded_parcels_and_answers_the_same(join):
+async def test_a_burst_pulls_its_prefix_once_in_bounded_batches_and_answers_the_same(join):
     holder, other = join("holder"), join("other")
     _, cold = await holder.answer()
     pulls = [Pull("holder", WHOLE_BLOCKS), Pull("holder", WHOLE_BLOCKS), None]
     answers = await asyncio.gather(*(other.answer(pull=pull) for pull in pulls))
     assert answers == [(WHOLE_BLOCKS, cold)] * 3
-    assert holder.parcels_sent == 3
+    assert holder.batches_sent == 3
 
 
 async def test_a_pull_takes_only_what_is_lacking_and_what_is_still_there(join):
@@ -97,10 +106,10 @@ async def test_a_pull_takes_only_what_is_lacking_and_what_is_still_there(join):
     assert other.transfers.blocks_received == 4
 
 
-async def test_a_pull_never_crosses_salts(join):
+async def test_a_pull_never_crosses_namespaces(join):
     holder, other = join("holder"), join("other")
-    await holder.answer(salt="a")
-    assert (await other.answer(pull=Pull("holder", WHOLE_BLOCKS), salt="b"))[0] == 0
+    await holder.answer(namespace="a")
+    assert (await other.answer(pull=Pull("holder", WHOLE_BLOCKS), namespace="b"))[0] == 0
 
 
 @pytest.mark.parametrize("difference", [{"block_size": 32}, {"kv_cache_dtype": "float32"}])
@@ -122,6 +131,41 @@ async def test_kv_of_one_dtype_does_not_move_between_two_kinds_of_arithmetic(joi
     assert (await like.answer(pull=Pull("holder", WHOLE_BLOCKS)))[0] == WHOLE_BLOCKS
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("torch.__version__", "99.0.0"),
+        ("numba.__version__", "99.0"),
+        ("warmkv.kernels.cpu.arithmetic.LANES", 4),
+        ("warmkv.engine.startup.kernel_version", lambda: "another"),
+    ],
+)
+async def test_kv_does_not_move_between_unlike_machines_or_versions(join, caplog, name, value):
+    holder = join("holder")
+    with mock.patch(name, value):
+        unlike = join("unlike")
+    await holder.answer()
+    assert (await unlike.answer(pull=Pull("holder", WHOLE_BLOCKS)))[0] == 0
+    assert "The replicas differ in" in caplog.text
+
+
+@pytest.mark.parametrize("move", ["hand-off", "warm start"])
+async def test_the_hottest_prefixes_are_the_last_to_be_evicted_after_a_move(join, move):
+    giver, taker = join("giver", kv_cache_tokens=2048), join("taker", kv_cache_tokens=2048)
+    for name in ("cold", "warm", "hot"):
+        await giver.answer(namespace=name)
+    if move == "hand-off":
+        await giver.transfers.hand_off(["taker"])
+    else:
+        await taker.transfers.warm_start(["giver"])
+    for member in [taker, giver] if move == "warm start" else [taker]:
+        await member.finish_copying()
+        for name in "abcd":  # together they leave room for one of the three
+            await member.answer([5] * 450, namespace=name)
+        chains = [TokenChain(PROMPT, 16, name) for name in ("cold", "hot")]
+        assert [await member.copier.held_blocks(chain) for chain in chains] == [0, 12]
+
+
 async def test_new_weights_in_the_same_folder_get_no_blocks_of_the_old(join, model, tmp_path):
     folder = shutil.copytree(model, tmp_path / "model")
     old = join("old", model=str(folder))
@@ -138,17 +182,17 @@ async def test_a_holder_that_fails_midway_costs_only_a_recomputation(join, monke
     _, cold = await holder.answer()
 
     async def fail_after_one():
-        if holder.parcels_sent and fault == "dies":
+        if holder.batches_sent and fault == "dies":
             raise ConnectionError
-        if holder.parcels_sent:
+        if holder.batches_sent:
             await asyncio.Future()
 
-    holder.before_parcel = fail_after_one
+    holder.before_batch = fail_after_one
     monkeypatch.setattr(transfers, "PULL_DEADLINE_S", 2)
     assert await other.answer(pull=Pull("holder", WHOLE_BLOCKS)) == (80, cold)
 
 
-async def test_a_parcel_whose_earlier_blocks_have_gone_is_not_cached(join):
+async def test_a_batch_whose_earlier_blocks_have_gone_is_not_cached(join):
     holder, other = join("holder"), join("other")
     await holder.answer()
     chain = TokenChain(PROMPT, 16)
@@ -160,33 +204,36 @@ async def test_a_parcel_whose_earlier_blocks_have_gone_is_not_cached(join):
 async def test_an_import_that_fails_evicts_nothing(join, flaw):
     holder, full = join("holder"), join("full", kv_cache_tokens=208)
     await holder.answer()
-    await full.answer(salt="own")
+    await full.answer(namespace="own")
     chain = TokenChain(PROMPT, 16)
     if "gone" in flaw:
         assert not await full.copier.write(chain, await holder.copier.read(chain, start=2))
     else:
-        parcel = await holder.copier.read(chain, start=0)
+        batch = await holder.copier.read(chain, start=0)
         with pytest.raises(RuntimeError, match="shape"):
-            await full.copier.write(chain, parcel._replace(values=parcel.values[:, :2]))
-    assert (await full.answer(salt="own"))[0] == WHOLE_BLOCKS
+            await full.copier.write(chain, batch._replace(values=batch.values[:, :2]))
+    assert (await full.answer(namespace="own"))[0] == WHOLE_BLOCKS
 
 
 async def test_a_leaver_hands_its_prefixes_to_those_that_stay_and_answer(join):
     leaver, stayer = join("leaver"), join("stayer")
-    _, cold = await leaver.answer(salt="tenant")
+    _, cold = await leaver.answer(namespace="tenant")
     await leaver.transfers.hand_off(["gone", "stayer"])
-    assert await stayer.answer(salt="tenant") == (WHOLE_BLOCKS, cold)
+    assert await stayer.answer(namespace="tenant") == (WHOLE_BLOCKS, cold)
 
 
 async def test_a_second_hand_off_offers_only_what_the_first_could_not_have(join):
     leaver, first, second = join("leaver"), join("first"), join("second")
-    await leaver.answer(salt="old")
+    await leaver.answer(namespace="old")
     await leaver.transfers.hand_off([])
     await leaver.transfers.hand_off(["first"])
-    await leaver.answer(salt="new")
+    await leaver.answer(namespace="new")
     await leaver.transfers.hand_off(["second"])
-    assert (await first.answer(salt="old"))[0] == WHOLE_BLOCKS
-    assert [(await second.answer(salt=salt))[0] for salt in ("old", "new")] == [0, WHOLE_BLOCKS]
+    assert (await first.answer(namespace="old"))[0] == WHOLE_BLOCKS
+    assert [(await second.answer(namespace=namespace))[0] for namespace in ("old", "new")] == [
+        0,
+        WHOLE_BLOCKS,
+    ]
 
 
 async def test_a_hand_off_keeps_what_arrived_by_its_deadline(join, monkeypatch):
@@ -194,10 +241,10 @@ async def test_a_hand_off_keeps_what_arrived_by_its_deadline(join, monkeypatch):
     _, cold = await leaver.answer()
 
     async def stall_after_two():
-        if leaver.parcels_sent == 2:
+        if leaver.batches_sent == 2:
             await asyncio.Future()
 
-    leaver.before_parcel = stall_after_two
+    leaver.before_batch = stall_after_two
     monkeypatch.setattr(transfers, "HAND_OFF_DEADLINE_S", 3)
     await leaver.transfers.hand_off(["stayer"])
     assert await stayer.answer() == (160, cold)

@@ -15,7 +15,7 @@ from tests.support.pool_turnover import SCALED_DOWN, turn_pool_over
 from warmkv.engine.models import tensor_files
 from warmkv.engine.models.formats import int8
 from warmkv.kernels.cpu.arithmetic import Arithmetic
-from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
+from warmkv.kernels.cpu.integer.blocks import INT16_PAIRS
 
 PACKED = {"autoawq": 4, "w4a16": 4, "w4a16_asymmetric": 4, "w8a16_rows": 8}
 

@@ -1,6 +1,7 @@
 """What an engine and an ingress count."""
 
 import time
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from tests.support.engines import make_request
 from tests.support.monitoring import reading_of
 from tests.support.stand_in import distinct_tokens, stand_in_engine
+from warmkv.deployments.api.contract import Delivery
 from warmkv.deployments.api.outcome import Outcome
 from warmkv.deployments.metrics.engine import EngineMetrics
 from warmkv.deployments.metrics.requests import RequestMetrics
@@ -22,8 +24,7 @@ class MeteredEngine:
         self.metrics = EngineMetrics(self.engine.scheduler)
 
     def add(self, prompt, max_tokens):
-        request = make_request(prompt, max_tokens=max_tokens)
-        self.metrics.arrive(request.id)
+        request = replace(make_request(prompt, max_tokens=max_tokens), arrived_at=100)
         self.engine.scheduler.add(request)
         return request
 
@@ -60,7 +61,7 @@ def test_an_engines_counts_match_its_work_under_preemption():
 def test_queue_time_ends_where_the_first_step_begins():
     metered = MeteredEngine(blocks=8)
     with mock.patch("warmkv.deployments.metrics.engine.time") as clock:
-        clock.monotonic.side_effect = [100, 107]
+        clock.monotonic.return_value = 107
         metered.add(distinct_tokens(20), max_tokens=1)
         metered.metrics.observe(metered.engine.step().plan, seconds=2)
     assert reading_of(metered.metrics.collect()).total("request_queue_time_seconds_sum") == 5
@@ -79,11 +80,11 @@ async def test_tokens_that_arrive_together_share_the_wait():
 
     async def stream():
         for count in (1, 4, 1):
-            yield [Update(request.id, 0, 5)] * count
+            yield Delivery("replica", [Update(request.id, 0, 5)] * count)
 
     with mock.patch("warmkv.deployments.metrics.streams.time") as clock:
         clock.monotonic.side_effect = [10, 10.125, 12.125]
-        assert [len(it) async for it in metrics.follow(request, stream())] == [1, 4, 1]
+        assert [len(it.updates) async for it in metrics.follow(request, stream())] == [1, 4, 1]
     reading, name = reading_of(metrics.collect()), "inter_token_latency_seconds"
     buckets = [reading.total(f"{name}_bucket", le=it) for it in ("0.03", "0.05", "1.5", "2.0")]
     assert buckets == [0, 4, 4, 5]

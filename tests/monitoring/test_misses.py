@@ -1,6 +1,5 @@
 """The causes of misses, from real pools and the real router."""
 
-import dataclasses
 import random
 
 import pytest
@@ -9,7 +8,7 @@ from tests.support.engines import make_request
 from tests.support.monitoring import reading_of
 from tests.support.replicas import BLOCK, RoutedReplicas
 from tests.support.stand_in import distinct_tokens
-from warmkv.deployments.messages import Call
+from warmkv.deployments.api.contract import Delivery
 from warmkv.deployments.metrics.history import MAX_NEWS, PrefixHistory
 from warmkv.deployments.metrics.streams import MISS_CAUSES, StreamMetrics
 from warmkv.deployments.routing.transfers import Pull
@@ -26,18 +25,19 @@ class Ingress:
     async def serve(self, prompt, on, *, pull=None, max_tokens=1, **fields):
         """Returns the causes that this request adds to. `answer` keeps its tokens."""
         request = make_request(prompt, max_tokens=max_tokens, **fields)
-        attempt = dataclasses.replace(request, id=f"{request.id}/0")
 
         async def stream():
-            route = self.fleet.route(prompt, request.salt)
+            route = self.fleet.route(prompt, request.namespace)
             route.ranked.sort(key=lambda name: name != on)
-            self.metrics.routed(Call(attempt, "ingress", pull=pull), route)
-            self.fleet.replicas[on].add(attempt)
-            for update in self.fleet.replicas[on].drain():
-                yield [update]
+            forecast = self.metrics.forecast(request, route, pull)
+            self.fleet.replicas[on].add(request)
+            updates = self.fleet.replicas[on].drain()
+            self.metrics.judge(forecast, updates[0].cached_tokens)
+            yield Delivery(on, updates)
 
         before = self.missed()
-        self.answer = [it.token async for (it,) in self.metrics.follow(request, stream())]
+        [(_, updates)] = [it async for it in self.metrics.follow(request, stream())]
+        self.answer = [it.token for it in updates]
         self.fleet.publish_reports()
         return {cause: n - before[cause] for cause, n in self.missed().items() if n > before[cause]}
 
@@ -92,10 +92,10 @@ async def test_a_pull_that_brings_nothing_is_a_wrong_prediction():
     assert ingress.total("router_real_hit_tokens_total") == 0
 
 
-async def test_another_salts_prompt_was_never_seen():
+async def test_another_namespaces_prompt_was_never_seen():
     ingress, prompt = Ingress(), distinct_tokens(BLOCK + 1)
-    await ingress.serve(prompt, on="a", salt="one")
-    assert await ingress.serve(prompt, on="a", salt="two") == {"never_seen": BLOCK}
+    await ingress.serve(prompt, on="a", namespace="one")
+    assert await ingress.serve(prompt, on="a", namespace="two") == {"never_seen": BLOCK}
 
 
 async def test_what_no_cache_could_serve_is_no_miss():
@@ -113,7 +113,6 @@ async def test_an_ingress_learns_what_another_has_seen():
     assert await second.serve(prompt, on="b") == {"evicted": 2 * BLOCK}
     assert not first.metrics.history.take_news()
     assert not second.metrics.history.take_news()
-    assert not second.metrics._forecasts
 
 
 def test_a_history_keeps_recent_prefixes_in_bounded_memory():

@@ -5,11 +5,11 @@ import asyncio
 import pytest
 
 from warmkv.cli.status import Reading
-from warmkv.deployments.controller import DeploymentState
+from warmkv.deployments.messages import ChannelError
 from warmkv.deployments.metrics.instruments import reading
 from warmkv.deployments.metrics.scrape import Scraper
+from warmkv.deployments.ray_compat import DeploymentState
 from warmkv.deployments.settings import ServerSettings
-from warmkv.deployments.side_channel import ChannelError
 
 MODEL = 'a "model"\\\nwarmkv_replicas_max 9'
 
@@ -35,7 +35,7 @@ class Fleet:
             "Engine": DeploymentState(2, engines, None, self.unplaced_s),
         }
 
-    async def ask(self, address, method, *arguments, timeout_s):
+    async def ask(self, address, question, timeout_s):
         _, deployment, name = address.split("#")
         self.asked.append(name)
         if name in self.silent:

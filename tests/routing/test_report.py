@@ -58,7 +58,7 @@ def test_after_cancellations_a_full_cache_is_no_load():
     for request in requests:
         replica.engine.scheduler.abort(request.id)
 
-    assert replica.pool.counts().cached > 16
+    assert replica.kv.stats().cached > 16
     assert replica.reporter.report().load == Load()
     assert replica.reporter.signals(now=101) == Signals()
 

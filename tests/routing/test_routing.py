@@ -106,7 +106,7 @@ def test_a_long_queue_outweighs_a_prefix_and_the_holder_is_named():
     assert route.cached_tokens == {"a": 160, "b": 0}
 
 
-def test_a_replica_without_seats_sheds_requests_for_its_own_prefix():
+def test_a_replica_without_slots_sheds_requests_for_its_own_prefix():
     fleet, prefix = RoutedReplicas("ab", max_sequences=2), distinct_tokens(400)
     served = Counter(fleet.send(prefix + distinct_tokens(4))[0] for _ in range(16))
     assert min(served["a"], served["b"]) >= 4
@@ -159,7 +159,7 @@ def test_a_replica_that_leaves_or_restarts_takes_its_entries_along():
 @pytest.mark.parametrize("report", [True, False], ids=["with reports", "before any report"])
 def test_one_tenants_prompt_is_no_hit_for_another(report):
     fleet, prompt = RoutedReplicas(), distinct_tokens(10 * BLOCK + 1)
-    home, _ = fleet.serve(prompt, salt="A", report=report)
-    name, (again,) = fleet.serve(prompt, salt="A", report=report)
+    home, _ = fleet.serve(prompt, namespace="A", report=report)
+    name, (again,) = fleet.serve(prompt, namespace="A", report=report)
     assert (name, again.cached_tokens) == (home, 10 * BLOCK)
-    assert not any(fleet.route(prompt, salt="B").cached_tokens.values())
+    assert not any(fleet.route(prompt, namespace="B").cached_tokens.values())

@@ -14,11 +14,11 @@ def desired(signals, target=None, requests=1):
     ("under", "over"),
     [
         (Signals(queued_s=1.9), Signals(queued_s=2.1)),
-        (Signals(seat_share=0.7), Signals(seat_share=0.8)),
+        (Signals(slot_share=0.7), Signals(slot_share=0.8)),
         (Signals(kv_share=0.7), Signals(kv_share=0.8)),
     ],
 )
-def test_queue_seats_and_kv_each_add_a_replica_past_their_target(under, over):
+def test_queue_slots_and_kv_each_add_a_replica_past_their_target(under, over):
     assert (desired([under] * 4), desired([over] * 4)) == (4, 5)
 
 
@@ -32,10 +32,10 @@ def test_one_huge_prompt_does_not_grow_an_otherwise_idle_fleet():
 
 
 def test_a_replica_that_was_just_added_is_not_taken_away_by_the_same_load():
-    assert desired([Signals(seat_share=0.76)]) == 2
-    assert desired([Signals(seat_share=0.74)], target=2) == 2
-    assert desired([Signals(seat_share=0.37)] * 2) == 2
-    assert desired([Signals(seat_share=0.2)] * 2) == 1
+    assert desired([Signals(slot_share=0.76)]) == 2
+    assert desired([Signals(slot_share=0.74)], target=2) == 2
+    assert desired([Signals(slot_share=0.37)] * 2) == 2
+    assert desired([Signals(slot_share=0.2)] * 2) == 1
 
 
 def test_short_queues_are_no_reason_to_shrink_when_the_rest_could_not_keep_up():
@@ -45,7 +45,7 @@ def test_short_queues_are_no_reason_to_shrink_when_the_rest_could_not_keep_up():
 
 def test_a_fleet_shrinks_by_a_quarter_at_most_even_when_idle():
     assert desired([IDLE] * 16, requests=0) == 12
-    assert desired([Signals(seat_share=0.01)] * 16) == 12
+    assert desired([Signals(slot_share=0.01)] * 16) == 12
 
 
 def test_only_a_last_replica_without_any_request_leaves_and_one_request_brings_it_back():

@@ -6,7 +6,6 @@ from tests.support.engines import make_request
 from tests.support.replicas import BLOCK, ReportingReplica, RoutedReplicas
 from tests.support.stand_in import distinct_tokens
 from warmkv.deployments.routing.transfers import (
-    CachedPrefixes,
     Pull,
     TransferLimits,
     plan_hand_off,
@@ -28,7 +27,7 @@ def replica_with(prompts, **options):
 
 def hand_off(leaver, stayers, limits=AMPLE):
     reports = {name: stayer.reporter.report() for name, stayer in stayers.items()}
-    return plan_hand_off(CachedPrefixes(leaver.pool), reports, limits)
+    return plan_hand_off(leaver.kv.prefixes(), reports, limits)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +57,7 @@ def test_shared_prefixes_go_first_then_the_latest_and_no_block_goes_twice():
     moves = hand_off(leaver, {"a": ReportingReplica()})
 
     assert [list(move.chain.tokens) for move in moves] == [system, new, *chats[::-1], old]
-    assert sum(move.tokens for move in moves) == len(leaver.pool.index) * BLOCK
+    assert sum(move.tokens for move in moves) == len(leaver.kv.hashes) * BLOCK
 
 
 def test_the_prompt_of_a_running_request_goes_before_idle_ones():
@@ -99,15 +98,15 @@ def test_the_last_replica_hands_over_nothing():
 
 def test_a_moved_prefix_keeps_its_tenants_salt():
     leaver, prompt = ReportingReplica(), distinct_tokens(64)
-    leaver.serve(prompt, salt="A")
+    leaver.serve(prompt, namespace="A")
     (move,) = hand_off(leaver, {"a": replica_with([prompt])})
-    assert (move.chain.salt, move.chain.hashes) == ("A", list(leaver.pool.index))
+    assert (move.chain.namespace, move.chain.hashes) == ("A", list(leaver.kv.hashes))
 
 
 def test_a_snapshot_of_prefixes_outlives_their_eviction():
     prompt = distinct_tokens(128)
     replica = replica_with([prompt], blocks=10)
-    prefixes = CachedPrefixes(replica.pool)
+    prefixes = replica.kv.prefixes()
     replica.serve(distinct_tokens(159))
     assert [list(chain.tokens) for chain in prefixes] == [prompt]
 
@@ -120,7 +119,7 @@ def test_a_new_replica_first_takes_the_prefix_in_heavy_use_and_leaves_room():
     sibling.step()
     joiner = ReportingReplica(blocks=100).reporter.report()
 
-    chains = plan_warm_start(CachedPrefixes(sibling.pool), joiner, 2, AMPLE)
+    chains = plan_warm_start(sibling.kv.prefixes(), joiner, 2, AMPLE)
 
     assert list(chains[0].tokens) == hot
     assert [len(chain.tokens) for chain in chains] == [160, 160, 80]

@@ -16,7 +16,7 @@ from tests.support.logits import load_decoder, logits_of
 from tests.support.models import MODEL_DATA
 from warmkv.engine.models.checkpoint import Checkpoint
 from warmkv.kernels.cpu.arithmetic import Arithmetic
-from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
+from warmkv.kernels.cpu.integer.blocks import INT16_PAIRS
 
 
 class Errors(NamedTuple):

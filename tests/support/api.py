@@ -12,6 +12,7 @@ from urllib.request import Request, urlopen
 import openai
 import uvicorn
 
+from warmkv.deployments.api.contract import Delivery
 from warmkv.deployments.api.routes import build_api
 from warmkv.engine.scheduler.request import Update
 
@@ -87,14 +88,11 @@ class ScriptedFleet:
                     raise token
                 reason = "length" if count == request.params.max_tokens else None
                 reason = "stop" if count == len(self.script) else reason
-                yield [Update(request.id, 0, token, finish_reason=reason)]
+                yield Delivery("scripted", [Update(request.id, 0, token, finish_reason=reason)])
                 if reason:
                     return
         finally:
             self.open_streams -= 1
-
-    def replica_of(self, request_id):
-        return "scripted"
 
     async def check_health(self):
         if self.health:
@@ -163,8 +161,8 @@ def serve_api(settings, spec, limits, make_fleet=ScriptedFleet, *, key="none"):
             yield api
         finally:
             api.client.close()
-            if hasattr(fleet, "loop"):
-                fleet.loop.close()
+            if hasattr(fleet, "engine"):
+                fleet.engine.loop.close()
             server.should_exit = True
             thread.join(DEADLINE_S)
             loop.close()

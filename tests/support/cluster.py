@@ -192,6 +192,7 @@ def serve_run(*, variables=None, wait=True, **settings):
     def command(port, home):
         config = yaml.safe_load((ROOT / "serve_config.yaml").read_text())
         config["http_options"]["port"] = port
+        config["logging_config"]["log_level"] = "INFO"  # for `engine_pids`
         config["applications"][0]["args"] |= settings
         (home / "serve_config.yaml").write_text(yaml.safe_dump(config))
         return [BIN / "serve", "run", "serve_config.yaml"]

@@ -30,6 +30,7 @@ from tests.support.stand_in import (
 from warmkv.engine import engine as engine_module
 from warmkv.engine.audit import audit, audit_progress
 from warmkv.engine.kv import token_chain
+from warmkv.engine.kv.eviction import LeastRecentlyUsed
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.scheduler.request import Request
 from warmkv.engine.scheduler.sampling_params import SamplingParams
@@ -64,6 +65,17 @@ def _params(max_tokens, ignore_eos, scores_prompt, penalized):
     )
 
 
+class DeepestFirst(LeastRecentlyUsed):
+    """Another eviction policy, to show that nothing relies on the default."""
+
+    def __iter__(self):
+        return iter(sorted(super().__iter__(), key=lambda block: -len(list(block.lineage()))))
+
+    def evict(self):
+        self.remove(block := next(iter(self)))
+        return block
+
+
 class Standing(NamedTuple):
     """What the checks of fairness need to know of the moment before a step."""
 
@@ -75,18 +87,18 @@ class Standing(NamedTuple):
 
     @classmethod
     def of(cls, scheduler):
-        pool, leases = scheduler.pool, list(scheduler.running.values())
-        underway = set(map(pool.next_to_publish, leases))
+        kv, leases = scheduler.kv, list(scheduler.running.values())
+        underway = set(map(kv.next_to_commit, leases))
         firsts = {it.request.tenant: it for it in reversed(list(scheduler.waiting))}.values()
 
         def fits(sequence):
-            blocks = -(-len(sequence.tokens) // pool.block_size)
+            blocks = -(-len(sequence.tokens) // kv.block_size)
             is_ready = underway.isdisjoint(enumerate(sequence.chain.hashes))
-            return is_ready and blocks + len(leases) <= pool.available
+            return is_ready and blocks + len(leases) <= kv.available
 
         somebody_fits = len(leases) < scheduler.max_sequences and any(map(fits, firsts))
         overtaking = {lease for it in scheduler.waiting for lease in it.overtaken_by}
-        return cls(leases, overtaking, pool.available, scheduler.preemptions, somebody_fits)
+        return cls(leases, overtaking, kv.available, scheduler.preemptions, somebody_fits)
 
 
 class Episode:
@@ -105,21 +117,24 @@ class Episode:
             end_tokens=frozenset([0]),
             caching=rng.random() < 0.9,
             overlaps=rng.random() < 0.5,
+            eviction=rng.choice([LeastRecentlyUsed, LeastRecentlyUsed, DeepestFirst]),
         )
         self.scheduler, self.runner = self.engine.scheduler, self.engine.runner
         longest = self.scheduler.limits.max_model_len - 1
         self.longest_prompt = max(1, longest // rng.randint(1, 3))
         self.tenants = "abc"[: rng.randint(1, 3)]
-        self.salts = rng.choice([[""], ["", "salt"]])
+        self.namespaces = rng.choice([[""], ["", "namespace"]])
+        moves = [self.export, self.import_, self.refresh]
         self.events = rng.choices(
-            [None, self.arrive, self.burst, self.abort, self.spoil, self.export, self.import_],
-            [1, rng.choice([0.1, 0.2, 0.5]), *rng.choices([0, 0.01, 0.05], k=5)],
+            [None, self.arrive, self.burst, self.abort, self.spoil, *moves],
+            [1, rng.choice([0.1, 0.2, 0.5]), *rng.choices([0, 0.01, 0.05], k=6)],
             k=TRAFFIC_TICKS,
         )
         self.histories = deque([[1]], maxlen=4)  # recent prompts with their answers
         self.open = {}  # by id: (request, rest of its answer, finish reason, prompt's scores)
         self.transfers = []  # (the tick at which it ends, lease, whether its KV is whole)
         self.idle_steps = {}  # by tenant: for how long it has had requests, and none that runs
+        self.answered = set()
         self.tick = 0
         self.ids = count()
 
@@ -137,7 +152,7 @@ class Episode:
         assert not self.open, "a request has vanished without a last update"
         assert_clean(self.engine)
         self.seen["preemptions"] += self.scheduler.preemptions
-        self.seen["evictions"] += self.scheduler.pool.evictions
+        self.seen["evictions"] += self.engine.kv.stats().evicted
 
     def step(self):
         self.tick += 1
@@ -153,7 +168,7 @@ class Episode:
         audit(engine)
         audit_progress(engine, step)
         assert sum([chunk.stop - chunk.start for chunk in step.plan]) <= scheduler.max_step_tokens
-        if oldest and not engine.transfers and before.leases[0] not in before.overtaking:
+        if oldest and not engine.kv.transfers and before.leases[0] not in before.overtaking:
             chunks = step.plan + earlier.plan if earlier else step.plan
             assert oldest in [chunk.sequence for chunk in chunks], "the oldest stands still"
         for update in step.updates:
@@ -175,7 +190,7 @@ class Episode:
         idle = {it.request.tenant for it in scheduler.waiting}
         idle -= {it.request.tenant for it in (*scheduler.running, *(c.sequence for c in step.plan))}
         self.idle_steps = {tenant: self.idle_steps.get(tenant, 0) + 1 for tenant in idle}
-        if self.engine.transfers:
+        if self.engine.kv.transfers:
             self.idle_steps.clear()
         assert max(self.idle_steps.values(), default=0) <= len(self.tenants) * turn, (
             "a tenant starves"
@@ -191,11 +206,13 @@ class Episode:
             expected = answer.popleft() if answer else (None, None)
             assert (update.token, update.logprobs) == expected, "the answer has changed"
             assert update.finish_reason == (None if answer else reason)
+            assert update.is_first == (update.token is not None and request.id not in self.answered)
+            self.answered.add(request.id)
         if update.finish_reason:
             del self.open[request.id]
             self.seen[f"finishes: {update.finish_reason}"] += 1
             if update.cached_tokens:
-                assert self.scheduler.pool.caching
+                assert self.engine.kv.caching
                 assert update.cached_tokens <= len(request.prompt)
                 self.seen["cache hits"] += 1
 
@@ -220,7 +237,7 @@ class Episode:
             "params": _params(max_tokens, *[rng.random() < share for share in (0.7, 0.1, 0.05)]),
             "seed": rng.getrandbits(1),
             "tenant": rng.choice(self.tenants),
-            "salt": rng.choice(self.salts),
+            "namespace": rng.choice(self.namespaces),
         }
         request = Request(**fields)
         answer, reason = expected_answer(request, limits)
@@ -253,19 +270,26 @@ class Episode:
         self.runner.next_failure = self.rng.choice(["launch", "wait", "row"])
 
     def draw_chain(self):
-        return TokenChain(self.draw_tokens(), self.runner.block_size, self.rng.choice(self.salts))
+        return TokenChain(
+            self.draw_tokens(), self.runner.block_size, self.rng.choice(self.namespaces)
+        )
 
     def export(self):
-        self.hold(self.engine.begin_export(self.draw_chain()), True, "exports")
+        self.hold(self.engine.kv.begin_export(self.draw_chain()), True, "exports")
 
     def import_(self):
         if lease := self.engine.begin_import(chain := self.draw_chain()):
             size, succeeds = chain.block_size, self.rng.random() < 0.7
-            kv = true_kv(chain.tokens[: len(lease.block_ids) * size], chain.salt)
+            kv = true_kv(chain.tokens[: len(lease.block_ids) * size], chain.namespace)
             if not succeeds:
                 kv = array("Q", [GARBAGE] * len(kv))
             self.runner.write(lease.block_ids, kv, lease.shared * size)
             self.hold(lease, succeeds, "imports")
+
+    def refresh(self):
+        self.engine.kv.refresh([self.draw_chain() for _ in range(3)])
+        self.seen["refreshes"] += 1
+        audit(self.engine)
 
     def hold(self, lease, is_whole, kind):
         ends_at = self.tick + self.rng.randint(1, MOST_TRANSFER_TICKS)
@@ -280,8 +304,10 @@ class Episode:
             if is_whole:
                 kv = self.runner.read(lease.block_ids)
                 tokens = lease.chain.tokens[: len(kv)]
-                assert kv == true_kv(tokens, lease.chain.salt), "a transfer's blocks have changed"
-            self.engine.end_transfer(lease, written=is_whole)
+                assert kv == true_kv(tokens, lease.chain.namespace), (
+                    "a transfer's blocks have changed"
+                )
+            self.engine.kv.end_transfer(lease, written=is_whole)
             audit(self.engine)
 
 

@@ -22,7 +22,7 @@ def build_engine(model, **settings):
     return load_engine(parsed, read_spec(parsed)).engine
 
 
-def make_request(prompt, *, seed=0, choice=0, tenant="", salt="", output=(), **params):
+def make_request(prompt, *, seed=0, choice=0, tenant="", namespace="", output=(), **params):
     """A greedy request that ignores end tokens, unless `params` say otherwise."""
     return Request(
         id=f"request-{next(_ids)}",
@@ -31,7 +31,7 @@ def make_request(prompt, *, seed=0, choice=0, tenant="", salt="", output=(), **p
         seed=seed,
         choice=choice,
         tenant=tenant,
-        salt=salt,
+        namespace=namespace,
         output=tuple(output),
     )
 
@@ -42,7 +42,8 @@ class Driver:
     def __init__(self, engine):
         self.engine = engine
         self.scheduler = engine.scheduler
-        self.pool = engine.scheduler.pool
+        self.kv = engine.kv
+        self.pool = engine.kv._pool
         self.updates = defaultdict(list)  # by request id
 
     def add(self, prompt, **fields):
@@ -109,9 +110,9 @@ def run_requests(engine, requests):
 
 def assert_clean(engine):
     """No block is in use, free and cached ones make up the pool, and no request state remains."""
-    scheduler, pool = engine.scheduler, engine.scheduler.pool
+    scheduler, pool = engine.scheduler, engine.kv._pool
     audit(engine)
-    assert not any([engine.has_work, engine.transfers, scheduler.running])
+    assert not any([engine.has_work, engine.kv.transfers, scheduler.running])
     assert not any([scheduler.waiting._lines, scheduler._running_by_tenant])
     assert not any(block.holders for block in pool.blocks)
     assert len(pool.free) + len(pool.cached) == len(pool.blocks)

@@ -47,10 +47,10 @@ def flash_attn_varlen_func(
 
 
 def _check(q, k, v, block_table, batch):
-    _, page_size, kv_heads, head_size = k.shape
+    _, block_size, kv_heads, head_size = k.shape
     assert q.dtype == k.dtype == v.dtype
     assert q.dtype in (torch.float16, torch.bfloat16), "only fp16 and bf16"
-    assert page_size % 256 == 0, "Paged KV cache block size must be divisible by 256"
+    assert block_size % 256 == 0, "Paged KV cache block size must be divisible by 256"
     assert k.shape == v.shape
     assert q.shape[-1] == head_size <= 256
     assert head_size % 8 == 0
@@ -67,10 +67,10 @@ def _check_lengths(lengths, count):
     assert lengths.is_contiguous()
 
 
-def _attend(q, pages, length, k, v, causal, window_size):
+def _attend(q, blocks, length, k, v, causal, window_size):
     """One sequence. It reads no value on the host, so a graph can capture it."""
     keys, values = (
-        cache[pages].flatten(0, 1).float()[:, :, None].expand(-1, -1, q.shape[1] // k.shape[2], -1)
+        cache[blocks].flatten(0, 1).float()[:, :, None].expand(-1, -1, q.shape[1] // k.shape[2], -1)
         for cache in (k, v)
     )
     key = torch.arange(len(keys), device=q.device)

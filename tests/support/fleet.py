@@ -1,11 +1,12 @@
 """Looks into, and tampers with, the replicas of a cluster to which this process is connected."""
 
 import asyncio
+import contextlib
 import os
 import threading
 import time
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from operator import attrgetter
 from pathlib import Path
 from unittest import mock
@@ -15,9 +16,9 @@ from ray import serve
 
 from tests.support.cluster import wait_until
 from tests.support.engines import assert_clean
-from warmkv.deployments import app, controller
+from warmkv.deployments import app, ray_compat
+from warmkv.deployments.ray_compat import replica_name
 from warmkv.deployments.replica.deployment import Replica
-from warmkv.deployments.side_channel import replica_name
 from warmkv.engine.errors import StartupError
 
 APP = "warmkv"
@@ -77,16 +78,28 @@ class Probe:
     def freeze(self):
         self._call(_freeze)
 
+    @contextlib.contextmanager
+    def holding_long_texts(self):
+        """In an ingress, tokenizing a long text takes as long as this block."""
+        self._call(_hold_long_texts)
+        try:
+            yield
+        finally:
+            self._call(_release_long_texts)
+
+    def holds_a_text(self):
+        return self.get("holds_a_text")
+
     def _call(self, function, *arguments):
         return ray.get(self._actor.__ray_call__.remote(function, *arguments), timeout=120)
 
 
-def state(deployment=controller.ENGINE):
-    states = asyncio.run(controller.deployment_states(APP))
-    return states.get(deployment, controller.DeploymentState(0, {}, None))
+def state(deployment=ray_compat.ENGINE):
+    states = asyncio.run(ray_compat.deployment_states(APP))
+    return states.get(deployment, ray_compat.DeploymentState(0, {}, None))
 
 
-def running(deployment=controller.ENGINE):
+def running(deployment=ray_compat.ENGINE):
     return {probe.name: probe for probe in map(Probe, state(deployment).running)}
 
 
@@ -98,7 +111,7 @@ def wait_until_clean():
 
 
 def audit_if_idle(engine):
-    if engine.has_work or engine.transfers:
+    if engine.has_work or engine.kv.transfers:
         return False
     assert_clean(engine)
     return True
@@ -110,7 +123,7 @@ def count_requests(engine):
 
 
 def leak_a_block(engine):
-    engine.scheduler.pool._take()
+    engine.kv._pool.take()
 
 
 def _served():
@@ -125,8 +138,9 @@ def _count(_, path):
     return len(attrgetter(path)(_served()))
 
 
-def _set(_, name, value):
-    setattr(_served(), name, value)
+def _set(_, path, value):
+    *owners, name = path.split(".")
+    setattr(reduce(getattr, owners, _served()), name, value)
 
 
 def _place(_):
@@ -135,11 +149,29 @@ def _place(_):
 
 
 def _on_engine(_, function):
-    return _served().loop.call(function).result(60)
+    return _served().engine.loop.call(function).result(60)
 
 
 def _freeze(_):
-    _served().loop.call(lambda engine: threading.Event().wait())
+    _served().engine.loop.call(lambda engine: threading.Event().wait())
+
+
+def _hold_long_texts(_):
+    from warmkv.engine.frontend.tokenizer import Tokenizer
+
+    ingress, encode, released = _served(), Tokenizer.encode, threading.Event()
+
+    def encode_late(tokenizer, text, **options):
+        if len(text) > 10**6:
+            ingress.holds_a_text = True
+            released.wait()
+        return encode(tokenizer, text, **options)
+
+    ingress.holds_a_text, ingress.release, Tokenizer.encode = False, released.set, encode_late
+
+
+def _release_long_texts(_):
+    _served().release()
 
 
 if __name__ == "__main__":

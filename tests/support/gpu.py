@@ -1,4 +1,4 @@
-"""Where the GPU path runs in tests: on a card if there is one, else on a simulated one."""
+"""Where the GPU path runs in tests: on a GPU if there is one, else on a simulated one."""
 
 import contextlib
 import os
@@ -11,16 +11,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from warmkv.engine.worker import devices
 
-ON_CARD = os.environ["TRITON_INTERPRET"] != "1"
-DEVICE = torch.device("cuda" if ON_CARD else "cpu")
-# The interpreter's bfloat16 products are wrong, and a card's float32 ones are rounded to tf32.
-DTYPES = [torch.float16, torch.bfloat16 if ON_CARD else torch.float32]
+ON_GPU = os.environ["TRITON_INTERPRET"] != "1"
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+# The interpreter's bfloat16 products are wrong, and a GPU's float32 ones are rounded to tf32.
+DTYPES = [torch.float16, torch.bfloat16 if ON_GPU else torch.float32]
 FREE_BYTES = 2**20
 UNDELIVERED = -77
 
 
-def simulate_card(patch):
-    """Put the CPU in a card's place, keeping the rules that a CPU would not enforce.
+def simulate_gpu(patch):
+    """Put the CPU in a GPU's place, keeping the rules that a CPU would not enforce.
 
     A graph replays the launches and arguments that it captured, and no Python. A download holds
     nonsense until an event recorded after it has been waited for. An upload must be pinned.
@@ -84,7 +84,7 @@ def simulate_card(patch):
     patch.setattr(InterpretedFunction, "run", run)
     for name, stand_in in {
         "is_available": lambda: True,
-        "get_device_name": lambda: "Simulated card",
+        "get_device_name": lambda: "Simulated GPU",
         "get_device_capability": lambda: (8, 0),
         "mem_get_info": lambda: (FREE_BYTES, 2 * FREE_BYTES),
         "synchronize": lambda: None,
@@ -121,8 +121,8 @@ class _Graph(TorchDispatchMode):
 
 @contextlib.contextmanager
 def waiting_forbidden():
-    """Raise at any call that makes the host wait for the card."""
-    if not ON_CARD:
+    """Raise at any call that makes the host wait for the GPU."""
+    if not ON_GPU:
         with _WaitDetector(), mock.patch.object(_WaitDetector, "is_active", True):
             yield
         return

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from warmkv.kernels.cpu.target import HAS_INTEGER_DOT
-from warmkv.kernels.interface import Batch, Pages
+from warmkv.kernels.interface import Batch, KVBlocks
 
 needs_integers = pytest.mark.skipif(not HAS_INTEGER_DOT, reason="this CPU computes in float32 only")
 
@@ -19,20 +19,20 @@ def filled(call, rows, columns, *arguments):
     return memory[:rows]
 
 
-def pages_of_nan(kernels, heads, count, page_size, dtype):
+def blocks_of_nan(kernels, heads, count, block_size, dtype):
     """With all bits set, every type of float is NaN, the scales among integers included."""
-    shapes = kernels.page_shapes(heads, page_size, dtype)
+    shapes = kernels.block_shapes(heads, block_size, dtype)
     parts = [torch.empty(count, *shape, dtype=dtype) for shape in shapes]
     for part in parts:
         part.view(torch.uint8).fill_(255)
-    return Pages(*parts, page_size)
+    return KVBlocks(*parts, block_size)
 
 
-def attend_in_steps(kernels, sequences, steps, heads, rotation, page_size, dtype, window):
-    """Feed each sequence's qkv rows in `steps` of so many tokens, into shuffled pages of NaN."""
-    most_pages = -(-max(map(len, sequences)) // page_size)
-    table = torch.randperm(len(sequences) * most_pages, dtype=torch.int32).view(len(sequences), -1)
-    pages = pages_of_nan(kernels, heads, table.numel(), page_size, dtype)
+def attend_in_steps(kernels, sequences, steps, heads, rotation, block_size, dtype, window):
+    """Feed each sequence's qkv rows in `steps` of so many tokens, into shuffled blocks of NaN."""
+    most_blocks = -(-max(map(len, sequences)) // block_size)
+    table = torch.randperm(len(sequences) * most_blocks, dtype=torch.int32).view(len(sequences), -1)
+    blocks = blocks_of_nan(kernels, heads, table.numel(), block_size, dtype)
     outputs, done = [[] for _ in sequences], 0
     for step in itertools.cycle(steps):
         live = [index for index, rows in enumerate(sequences) if len(rows) > done]
@@ -45,12 +45,12 @@ def attend_in_steps(kernels, sequences, steps, heads, rotation, page_size, dtype
             positions=torch.cat([done + torch.arange(count) for count in counts]).int(),
             sequence_ids=torch.repeat_interleave(counts).int(),
             query_starts=torch.cat([torch.zeros(1), counts.cumsum(0)]).int(),
-            page_table=table[live],
+            block_table=table[live],
             longest_query=int(counts.max()),
         )
-        kernels.rotate_and_store(qkv, heads, rotation, pages, batch)
+        kernels.rotate_and_store(qkv, heads, rotation, blocks, batch)
         out = filled(
-            kernels.attend, len(qkv), heads.query * heads.size, qkv, heads, pages, batch, window
+            kernels.attend, len(qkv), heads.query * heads.size, qkv, heads, blocks, batch, window
         )
         for index, rows in zip(live, out.split(counts.tolist()), strict=True):
             outputs[index].append(rows)

@@ -8,9 +8,9 @@ from warmkv.engine.models.loader import CheckpointWeights
 from warmkv.engine.settings import EngineSettings
 from warmkv.kernels.cpu.arithmetic import Arithmetic
 from warmkv.kernels.cpu.backend import CpuKernels
-from warmkv.kernels.interface import Batch, Pages
+from warmkv.kernels.interface import Batch, KVBlocks
 
-PAGE_SIZE = 16
+BLOCK_SIZE = 16
 STEP_TOKENS = 384
 
 
@@ -25,10 +25,10 @@ def load_decoder(model, threads=1, arithmetic=Arithmetic.FLOAT32, **settings):
 
 
 def logits_of(decoder, tokens, cache_dtype=torch.float32):
-    kernels, pages = decoder.kernels, -(-len(tokens) // PAGE_SIZE)
-    shapes = kernels.page_shapes(decoder.heads, PAGE_SIZE, cache_dtype)
+    kernels, blocks = decoder.kernels, -(-len(tokens) // BLOCK_SIZE)
+    shapes = kernels.block_shapes(decoder.heads, BLOCK_SIZE, cache_dtype)
     cache = [
-        Pages(*(torch.empty(pages, *shape, dtype=cache_dtype) for shape in shapes), PAGE_SIZE)
+        KVBlocks(*(torch.empty(blocks, *shape, dtype=cache_dtype) for shape in shapes), BLOCK_SIZE)
         for _ in decoder.layers
     ]
     logits = torch.empty(len(tokens), decoder.spec.vocab_size)
@@ -39,7 +39,7 @@ def logits_of(decoder, tokens, cache_dtype=torch.float32):
             positions=positions,
             sequence_ids=torch.zeros_like(positions),
             query_starts=torch.tensor([0, count], dtype=torch.int32),
-            page_table=torch.arange(pages, dtype=torch.int32)[None],
+            block_table=torch.arange(blocks, dtype=torch.int32)[None],
             longest_query=count,
         )
         decoder.forward(batch, cache)

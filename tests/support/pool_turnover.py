@@ -19,18 +19,18 @@ def turn_pool_over(engine, turnovers=20, audit_every=1):
     Requests scale with the pool: at 52,000 tokens they have up to 4,000 in and 400 out.
     Returns (request, updates) pairs.
     """
-    scheduler, pool, rng = engine.scheduler, engine.scheduler.pool, random.Random(0)
-    pool_tokens, vocabulary = len(pool.blocks) * pool.block_size, range(scheduler.limits.vocab_size)
+    scheduler, kv, rng = engine.scheduler, engine.kv, random.Random(0)
+    pool_tokens, vocabulary = kv.num_tokens, range(scheduler.limits.vocab_size)
     longest_prompt, longest_answer = pool_tokens // 13, pool_tokens // 130
-    hot = rng.choices(vocabulary, k=longest_prompt // 4 // pool.block_size * pool.block_size)
+    hot = rng.choices(vocabulary, k=longest_prompt // 4 // kv.block_size * kv.block_size)
     assert hot, "the pool has too few blocks for this traffic"
-    target = pool.evictions + turnovers * len(pool.blocks)
+    target = kv.stats().evicted + turnovers * kv.num_blocks
     served = {}
 
     for steps in count():
-        while pool.evictions < target and len(scheduler.sequences) < PENDING:
+        while kv.stats().evicted < target and len(scheduler.sequences) < PENDING:
             prefix = [] if len(served) % HOT_EVERY else hot
-            length = rng.randint(pool.block_size, longest_prompt - len(prefix))
+            length = rng.randint(kv.block_size, longest_prompt - len(prefix))
             prompt = prefix + rng.choices(vocabulary, k=length)
             request = make_request(prompt, max_tokens=rng.randint(1, longest_answer))
             served[request.id] = request, []
@@ -50,6 +50,6 @@ def turn_pool_over(engine, turnovers=20, audit_every=1):
         hits_hot = index > 0 and index % HOT_EVERY == 0
         assert updates[-1].cached_tokens == (len(hot) if hits_hot else 0)
     oldest_cold, _ = results[1]
-    assert not pool.match(TokenChain(oldest_cold.prompt, pool.block_size), 1)
+    assert not kv.match(TokenChain(oldest_cold.prompt, kv.block_size), 1)
     assert_clean(engine)
     return results

@@ -15,7 +15,7 @@ CPU_RATES = Rates(0.025, 0.004, 4e-7, 0.004, 3e-6)
 class ReportingReplica:
     def __init__(self, blocks=256, rates=CPU_RATES, **options):
         self.engine = stand_in_engine(blocks, BLOCK, **{"max_step_tokens": 256} | options)
-        self.pool = self.engine.scheduler.pool
+        self.kv = self.engine.kv
         self.reporter = Reporter(self.engine.scheduler, now=0)
         self.rates = rates
 
@@ -48,15 +48,18 @@ class RoutedReplicas:
     def publish_reports(self):
         self.reports = {name: it.reporter.report() for name, it in self.replicas.items()}
 
-    def route(self, prompt, salt="", now=0, router=None):
-        chain, reusable = TokenChain(prompt, BLOCK, salt), reusable_blocks(len(prompt), None, BLOCK)
+    def route(self, prompt, namespace="", now=0, router=None):
+        chain, reusable = (
+            TokenChain(prompt, BLOCK, namespace),
+            reusable_blocks(len(prompt), None, BLOCK),
+        )
         return (router or self.router).route(chain, reusable, self.reports, now)
 
-    def send(self, prompt, *, salt="", max_tokens=1, router=None):
+    def send(self, prompt, *, namespace="", max_tokens=1, router=None):
         """Route and queue a request. Returns the replica's name and the request."""
         router = router or self.router
-        request = make_request(prompt, salt=salt, max_tokens=max_tokens)
-        route = self.route(prompt, salt, router=router)
+        request = make_request(prompt, namespace=namespace, max_tokens=max_tokens)
+        route = self.route(prompt, namespace, router=router)
         router.place(request.id, route, route.ranked[0], now=0)
         self.replicas[route.ranked[0]].add(request)
         return route.ranked[0], request

@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 
 from tests.support.engines import Driver, assert_clean
 from warmkv.engine.engine import Engine
-from warmkv.engine.kv.block_pool import BlockPool
+from warmkv.engine.kv.manager import KVCacheManager
 from warmkv.engine.scheduler.request import TokenLimits, TokenLogprobs
 from warmkv.engine.scheduler.scheduler import Scheduler
 from warmkv.engine.scheduler.sequence import ChunkResult
@@ -40,9 +40,10 @@ def stand_in_engine(
     end_tokens=frozenset(),
     caching=True,
     overlaps=False,
+    **cache_options,
 ):
     scheduler = Scheduler(
-        BlockPool(blocks, block_size, caching=caching),
+        KVCacheManager(blocks, block_size, caching=caching, **cache_options),
         TokenLimits(vocab_size, max_model_len or blocks * block_size, end_tokens),
         max_sequences=max_sequences,
         max_step_tokens=max_step_tokens,
@@ -70,9 +71,9 @@ def distinct_tokens(length):
     return list(range(first, first + length))
 
 
-def first_state(salt):
-    """Unlike a real model's, this KV depends on the salt, so that a hit across salts shows."""
-    return xxh3_64_intdigest(salt.encode(errors="surrogatepass")) % MODULUS
+def first_state(namespace):
+    """Unlike a real model's, this KV depends on the namespace, so that a hit in another shows."""
+    return xxh3_64_intdigest(namespace.encode(errors="surrogatepass")) % MODULUS
 
 
 def extend_kv(kv, state, tokens):
@@ -82,8 +83,8 @@ def extend_kv(kv, state, tokens):
     return kv
 
 
-def true_kv(tokens, salt):
-    return extend_kv(array("Q"), first_state(salt), tokens)
+def true_kv(tokens, namespace):
+    return extend_kv(array("Q"), first_state(namespace), tokens)
 
 
 def predict(kv, seed, vocab_size):
@@ -93,14 +94,14 @@ def predict(kv, seed, vocab_size):
 
 
 def expected_prompt_logprobs(request):
-    kv = true_kv(request.prompt, request.salt)
+    kv = true_kv(request.prompt, request.namespace)
     return [predict(kv[:length], 0, 1)[1] for length in range(1, len(kv))]
 
 
 def expected_answer(request, limits):
     """The (token, logprobs) pairs that `request` has yet to produce, and its finish reason."""
     params, answer = request.params, []
-    kv = true_kv([*request.prompt, *request.output], request.salt)
+    kv = true_kv([*request.prompt, *request.output], request.namespace)
     length = limits.max_model_len
     if params.max_tokens is not None:
         length = min(length, len(request.prompt) + params.max_tokens)
@@ -131,7 +132,7 @@ class StandInRunner:
         self.overlaps = overlaps
         self.block_size = block_size
         self.vocab_size = vocab_size
-        self.pages = [array("Q", [GARBAGE] * block_size) for _ in range(blocks)]
+        self.blocks = [array("Q", [GARBAGE] * block_size) for _ in range(blocks)]
         self.computed_tokens = 0
         # Set to "launch", "wait" or "row" to spoil the next step there; "row" spoils its first.
         self.next_failure = None
@@ -165,13 +166,13 @@ class StandInRunner:
         return wait
 
     def read(self, block_ids):
-        return array("Q", b"".join(map(self.pages.__getitem__, block_ids)))
+        return array("Q", b"".join(map(self.blocks.__getitem__, block_ids)))
 
     def write(self, block_ids, kv, start):
         """Store `kv` from position `start` on."""
-        pages, size = self.pages, self.block_size
+        blocks, size = self.blocks, self.block_size
         for position in range(start, len(kv)):
-            pages[block_ids[position // size]][position % size] = kv[position]
+            blocks[block_ids[position // size]][position % size] = kv[position]
 
     def _read(self, chunk):
         sequence = chunk.sequence
@@ -192,7 +193,7 @@ class StandInRunner:
         if spoilt:
             self.write(table, kv + array("Q", [GARBAGE] * len(tokens)), start)
             return ChunkResult(error="The logits are not finite.")
-        extend_kv(kv, kv[-1] if start else first_state(request.salt), tokens)
+        extend_kv(kv, kv[-1] if start else first_state(request.namespace), tokens)
         self.write(table, kv, start)
         result = ChunkResult()
         if samples:

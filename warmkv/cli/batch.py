@@ -79,13 +79,14 @@ async def _run(settings: ApiSettings, requests: TextIO, target: Path, total: int
     from warmkv.deployments.api.batch import BatchRunner
     from warmkv.deployments.api.jobs import ServedModel
     from warmkv.deployments.api.local_fleet import LocalFleet
+    from warmkv.engine.frontend.async_engine import AsyncEngine
     from warmkv.engine.models.config import read_spec
     from warmkv.engine.startup import load_engine
 
     spec, tally = read_spec(settings), _Tally()
     engine = load_engine(settings, spec).engine
     model = ServedModel(settings, spec, lambda: engine.scheduler.limits)
-    fleet = LocalFleet(engine, model.grammars)
+    fleet = LocalFleet(AsyncEngine(engine, model.grammars))
     try:
         with target.open("w") as results, tqdm(total=total, unit="request") as bar:
 
@@ -96,8 +97,8 @@ async def _run(settings: ApiSettings, requests: TextIO, target: Path, total: int
                 tally.first_error = tally.first_error or (row["error"] or {}).get("message")
                 bar.update()
 
-            at_once = 2 * engine.scheduler.max_sequences  # so that a free seat is taken at once
+            at_once = 2 * engine.scheduler.max_sequences  # so that a free slot is taken at once
             await BatchRunner(model, fleet).run(_lines(requests), write, at_once=at_once)
     finally:
-        fleet.loop.close()
+        fleet.engine.loop.close()
     return tally

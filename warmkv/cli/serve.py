@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import contextlib
-import http.client
 import logging
 import os
 import signal
@@ -12,20 +11,20 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 
 from warmkv.cli.flags import add_setting_flags, given_settings
+from warmkv.cli.serve_config import ServeConfig
 from warmkv.deployments.api.keys import ApiKeys
 from warmkv.deployments.imports import read_spec_without_torch
+from warmkv.deployments.readiness import POLL_S, ready_line
 from warmkv.deployments.settings import RAY_ENVIRONMENT, ServerSettings
 from warmkv.engine.errors import StartupError
 from warmkv.gc_pause import collector_paused
 
-APP = "warmkv"
 DRAIN_S = 10.0
-POLL_S = 0.2
-HEALTH_PATIENCE_S = 30.0
 CONTROLLER_PATIENCE_S = 120.0  # loading a large model can stall the whole machine
 
 _PRIVATE_CLUSTER = {
@@ -49,29 +48,33 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--host", default="127.0.0.1", help="Where to listen. Default: 127.0.0.1.")
-    parser.add_argument("--port", type=int, default=8000, help="Default: 8000.")
+    parser.add_argument("--config", type=Path, help="A Serve config, which other flags override.")
+    parser.add_argument("--host", help="Where to listen. Default: 127.0.0.1.")
+    parser.add_argument("--port", type=int, help="Default: 8000.")
     add_setting_flags(parser, ServerSettings)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    settings = ServerSettings.parse(given_settings(arguments, ServerSettings))
-    host, port = arguments.host, arguments.port
-    ApiKeys.load(settings)  # so that a bad file is reported at once
-    _check_address(host, port)
+    config = ServeConfig.read(arguments.config) if arguments.config else ServeConfig()
+    (app,), http = config.applications, config.http_options
+    settings = ServerSettings.parse(app.args | given_settings(arguments, ServerSettings))
+    host = http.host if arguments.host is None else arguments.host
+    port = http.port if arguments.port is None else arguments.port
+    os.environ |= config.controller_options.runtime_env.env_vars | app.runtime_env.env_vars
     for name, value in (RAY_ENVIRONMENT | _PRIVATE_CLUSTER).items():
         os.environ.setdefault(name, value)
+    ApiKeys.load(settings)  # so that a bad file is reported at once
+    _check_address(host, port)
 
     print(f"Starting {settings.model}.", flush=True)
     with _own_processes():
         with collector_paused():
-            _start(settings, host, port)
-        authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        print(f"WarmKV is ready: {settings.model_name} at http://{authority}/v1", flush=True)
+            _start(settings, config, host, port)
+        print(ready_line(settings.model_name, host, port), flush=True)
         try:
             threading.Event().wait()
         except KeyboardInterrupt:
-            _drain()
+            _drain(app.name)
 
 
 def _check_address(host: str, port: int) -> None:
@@ -84,7 +87,7 @@ def _check_address(host: str, port: int) -> None:
         raise StartupError(f"Cannot listen on {host} port {port}: {error.strerror}.") from error
 
 
-def _start(settings: ServerSettings, host: str, port: int) -> None:
+def _start(settings: ServerSettings, config: ServeConfig, host: str, port: int) -> None:
     import ray
     from ray import serve
 
@@ -98,31 +101,29 @@ def _start(settings: ServerSettings, host: str, port: int) -> None:
         _interrupt_on_signals()  # Ray has put in a handler of its own
         if spec.done():
             spec.result()
-        serve.start(
-            http_options={"host": host, "port": port}, logging_config={"enable_access_log": False}
-        )
+        serve.start(http_options={"host": host, "port": port}, logging_config=config.logging_config)
     gpus = int(ray.cluster_resources().get("GPU", 0))
     on_gpus = settings.device == "cuda" or (settings.device == "auto" and gpus)
     if on_gpus and gpus < (needed := max(1, settings.min_replicas)):
         raise StartupError(f"Each replica needs a GPU: {needed} wanted, {gpus} found.")
-    target = serve.RunTarget(assemble(settings, spec.result()), name=APP)
+    app = config.applications[0].name
+    target = serve.RunTarget(assemble(settings, spec.result()), name=app)
     serve.run_many(
         [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
     )
-    asyncio.run(_until_running())
-    _until_healthy(host, port)
+    asyncio.run(_until_running(app))
 
 
-async def _until_running() -> None:
+async def _until_running(app: str) -> None:
     """Ends at the first failure, where Serve itself would try again and again."""
-    from warmkv.deployments.controller import deployment_states
-    from warmkv.deployments.side_channel import ChannelError
+    from warmkv.deployments.messages import ChannelError
+    from warmkv.deployments.ray_compat import deployment_states
 
     answered_at = time.monotonic()
     while True:
         await asyncio.sleep(POLL_S)
         try:
-            states = (await deployment_states(APP)).values()
+            states = (await deployment_states(app)).values()
         except ChannelError as error:
             if time.monotonic() - answered_at > CONTROLLER_PATIENCE_S:
                 raise StartupError(str(error)) from error
@@ -135,23 +136,11 @@ async def _until_running() -> None:
             return
 
 
-def _until_healthy(host: str, port: int) -> None:
-    """The proxy and the ingress learn of the replicas a moment after the controller."""
-    deadline = time.monotonic() + HEALTH_PATIENCE_S  # a firewall may keep this process out
-    while (remaining_s := deadline - time.monotonic()) > 0:
-        connection = http.client.HTTPConnection(host, port, timeout=remaining_s)
-        with contextlib.suppress(OSError), contextlib.closing(connection):
-            connection.request("GET", "/health")
-            if connection.getresponse().status == http.HTTPStatus.OK:
-                return
-        time.sleep(POLL_S)
-
-
-def _drain() -> None:
+def _drain(app: str) -> None:
     from ray import serve
 
     print(f"Stopping. Running requests get {DRAIN_S:g} s to finish.", flush=True)
-    stopping = threading.Thread(target=serve.delete, args=[APP], daemon=True)
+    stopping = threading.Thread(target=serve.delete, args=[app], daemon=True)
     stopping.start()
     stopping.join(DRAIN_S)
 

@@ -1,11 +1,11 @@
-"""Attention over pages of floats, with an online softmax that runs on from span to span."""
+"""Attention over blocks of floats, with an online softmax that runs on from span to span."""
 
 import math
 from typing import Any
 
-from warmkv.kernels.cpu.floating.pages import value_at
+from warmkv.kernels.cpu.blocks import Paged, head_of, key_at
+from warmkv.kernels.cpu.floating.blocks import value_at
 from warmkv.kernels.cpu.native import Pointer, Tile, inline, prefetch
-from warmkv.kernels.cpu.pages import Paged, head_of, key_at
 from warmkv.kernels.cpu.program import Call, Kernel
 from warmkv.kernels.cpu.spans import (
     MAX_HEAD_SIZE,
@@ -45,8 +45,8 @@ def attend(a: Attend, threads: int) -> Call:
 @tiled
 @inline
 def _score(zeros: Tile, p: Paged, keys: Keys, rows: Pointer, scores: Pointer, cold: bool) -> None:
-    """Two strips at a time. In pages smaller than a strip, only its first lanes are keys."""
-    step = min(1 << p.page_shift, HALF)
+    """Two strips at a time. In blocks smaller than a strip, only its first lanes are keys."""
+    step = min(1 << p.block_shift, HALF)
     last = (keys.stop - 1) & -step
     for position in range(keys.start & -step, keys.stop, 2 * step):
         low = key_at(p, keys.table, keys.head, position)
@@ -58,7 +58,7 @@ def _score(zeros: Tile, p: Paged, keys: Keys, rows: Pointer, scores: Pointer, co
         tile = zeros
         for i in range(p.head_size):
             at = i * HALF
-            if cold:  # the span's first tile, which brings its pages from memory
+            if cold:  # the span's first tile, which brings its blocks from memory
                 prefetch(next_low + at)
                 prefetch(next_high + at)
                 prefetch(low_values + at)
@@ -98,11 +98,11 @@ def _add_values(
         position = keys.start
         while position < keys.stop:
             values = value_at(p, keys.table, keys.head, position) + column
-            page_stop = min((position | ((1 << p.page_shift) - 1)) + 1, keys.stop)
-            for i in range(position - keys.span, page_stop - keys.span):
+            block_stop = min((position | ((1 << p.block_shift) - 1)) + 1, keys.stop)
+            for i in range(position - keys.span, block_stop - keys.span):
                 tile = add_outer_product(tile, weights + i, SCORES_ROW, load(values))
                 values += p.value_width
-            position = page_stop
+            position = block_stop
         store_rows(tile, rows + (_SUMS + column), _ROW, height)  # the next are another token's
 
 

@@ -1,4 +1,4 @@
-"""Matrix products with packed weights of any format. A task is one panel by one block of rows."""
+"""Matmuls with packed weights of any format. A task is one panel by one block of rows."""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ _LEAST_BLOCK_ROWS = 48  # but each pass over the weights must serve enough rows 
 _PREFETCH_LEAD = 1024  # weights, in each stream
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     values: Pointer  # the first five are a `Panels`
     scales: Pointer
     zeros: Pointer
@@ -45,25 +45,25 @@ def multiply(weights: Panels, threads: int, gated: bool, out: Tensor, x: Tensor)
         rows, max(_BLOCK_FLOATS // depth, _LEAST_BLOCK_ROWS), panels, threads
     )
     groups, outputs = -(-depth // weights.group_size), out.shape[1]
-    product = Product(
+    matmul = Matmul(
         *weights, panels, depth, groups, out, x, rows, inputs, outputs, block_rows, int(gated)
     )
     tasks, scratch = panels * -(-rows // block_rows), _TILE_FLOATS + block_rows * depth
-    return [_multiply.call(product, tasks, scratch)]
+    return [_multiply.call(matmul, tasks, scratch)]
 
 
 def lookup(weights: Panels, out: Tensor, token_ids: Tensor) -> Call:
     (rows, inputs), panels = out.shape, weights.values.shape[1]
     depth = round_up(inputs, LANES)
     groups = -(-depth // weights.group_size)
-    product = Product(*weights, panels, depth, groups, out, token_ids, rows, inputs, 0, 0, 0)
-    return _lookup.call(product, rows)
+    matmul = Matmul(*weights, panels, depth, groups, out, token_ids, rows, inputs, 0, 0, 0)
+    return _lookup.call(matmul, rows)
 
 
 @inline
-def _values_at(p: Product, panel: int, k: int) -> Pointer:
+def _values_at(m: Matmul, panel: int, k: int) -> Pointer:
     return (
-        p.values + ((k % STREAMS * p.panels + panel) * (p.depth // STREAMS) + k // STREAMS) * LANES
+        m.values + ((k % STREAMS * m.panels + panel) * (m.depth // STREAMS) + k // STREAMS) * LANES
     )
 
 
@@ -79,12 +79,12 @@ def _group_transform(scales: Pointer, zeros: Pointer, group: int) -> tuple[Vecto
 @tiled
 @inline
 def _multiply_tile(
-    tile: Tile, p: Product, panel: int, x: Pointer, sums: Pointer, ahead: Pointer, pace: int
+    tile: Tile, m: Matmul, panel: int, x: Pointer, sums: Pointer, ahead: Pointer, pace: int
 ) -> None:
-    values, to_odd = _values_at(p, panel, 0), p.panels * (p.depth // STREAMS) * LANES
-    for group in range(p.groups):
-        factor, addend = _group_transform(p.scales, p.zeros, panel * p.groups + group)
-        for _ in range(min(p.group_size, p.depth - group * p.group_size) // LANES):
+    values, to_odd = _values_at(m, panel, 0), m.panels * (m.depth // STREAMS) * LANES
+    for group in range(m.groups):
+        factor, addend = _group_transform(m.scales, m.zeros, panel * m.groups + group)
+        for _ in range(min(m.group_size, m.depth - group * m.group_size) // LANES):
             for k in range(0, LANES, STREAMS):
                 prefetch(ahead)
                 even = fma(load(values), factor, addend)
@@ -99,44 +99,44 @@ def _multiply_tile(
 
 
 @inline
-def _pack_rows(packed: Pointer, p: Product, first: int, rows: int) -> None:
+def _pack_rows(packed: Pointer, m: Matmul, first: int, rows: int) -> None:
     """As `[tiles, depth / LANES, TILE_ROWS, LANES]`, so a tile reads it at fixed offsets."""
     for row in range(rows):
-        source = p.x + (first + row) * p.inputs
-        target = packed + (row // TILE_ROWS * TILE_ROWS * p.depth + row % TILE_ROWS * LANES)
-        for k in range(0, p.depth, LANES):
-            store(target + k * TILE_ROWS, load_up_to(source + k, p.inputs - k, 0.0))
+        source = m.x + (first + row) * m.inputs
+        target = packed + (row // TILE_ROWS * TILE_ROWS * m.depth + row % TILE_ROWS * LANES)
+        for k in range(0, m.depth, LANES):
+            store(target + k * TILE_ROWS, load_up_to(source + k, m.inputs - k, 0.0))
 
 
 @Kernel
 def _multiply(arguments: Any, task: int, previous_task: int, scratch: Pointer) -> None:
-    p: Product = arguments[0]
-    block, panel = (0, task) if task < p.panels else divmod(task, p.panels)
-    first = block * p.block_rows
-    rows = min(p.block_rows, p.rows - first)
+    m: Matmul = arguments[0]
+    block, panel = (0, task) if task < m.panels else divmod(task, m.panels)
+    first = block * m.block_rows
+    rows = min(m.block_rows, m.rows - first)
     sums, packed = scratch, scratch + _TILE_FLOATS
-    if not 0 <= previous_task - block * p.panels < p.panels:
-        _pack_rows(packed, p, first, rows)
+    if not 0 <= previous_task - block * m.panels < m.panels:
+        _pack_rows(packed, m, first, rows)
 
     # Only the first tile needs weights from memory. Spreading the prefetches of the next panel
     # over all tiles keeps memory and the multipliers busy at the same time.
-    tiles, rounds = -(-rows // TILE_ROWS), p.depth // STREAMS
+    tiles, rounds = -(-rows // TILE_ROWS), m.depth // STREAMS
     pace = -(-HALF // tiles) * 2  # even, for 4-bit weights
-    ahead = _values_at(p, panel + 1, 0) + (_PREFETCH_LEAD - pace * rounds)
+    ahead = _values_at(m, panel + 1, 0) + (_PREFETCH_LEAD - pace * rounds)
     for row in range(0, rows, TILE_ROWS):
         height = min(TILE_ROWS, rows - row)
-        _multiply_tile(height, (p, panel, packed + row * p.depth, sums, ahead, pace))
-        out = p.out + (first + row) * p.outputs
-        write_rows(out, p.outputs, p.bias, p.gated, panel, sums, height)
+        _multiply_tile(height, (m, panel, packed + row * m.depth, sums, ahead, pace))
+        out = m.out + (first + row) * m.outputs
+        write_rows(out, m.outputs, m.bias, m.gated, panel, sums, height)
         ahead += pace * rounds
 
 
 @Kernel
 def _lookup(arguments: Any, row: int, previous_task: int, scratch: Pointer) -> None:
-    p: Product = arguments[0]
-    panel, column = divmod(p.x[row], LANES)
-    for group in range(p.groups):
-        factor, addend = _group_transform(p.scales, p.zeros, panel * p.groups + group)
-        for k in range(group * p.group_size, min((group + 1) * p.group_size, p.inputs)):
-            weights = fma(load(_values_at(p, panel, k)), factor, addend)
-            p.out[row * p.inputs + k] = lane(weights, column)
+    m: Matmul = arguments[0]
+    panel, column = divmod(m.x[row], LANES)
+    for group in range(m.groups):
+        factor, addend = _group_transform(m.scales, m.zeros, panel * m.groups + group)
+        for k in range(group * m.group_size, min((group + 1) * m.group_size, m.inputs)):
+            weights = fma(load(_values_at(m, panel, k)), factor, addend)
+            m.out[row * m.inputs + k] = lane(weights, column)

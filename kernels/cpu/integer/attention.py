@@ -1,4 +1,4 @@
-"""Attention over pages of 16-bit integers.
+"""Attention over blocks of 16-bit integers.
 
 Each span gives a row a *partial* result, with a softmax of its own: the span's weights are one
 group, scaled by the keys that the row sees there and by nothing else. Partial results then merge
@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from warmkv.kernels.cpu.blocks import Paged, head_of, key_at
+from warmkv.kernels.cpu.integer.blocks import pairs_in_block, value_at
 from warmkv.kernels.cpu.integer.dot import (
     add_dots,
     as_floats,
@@ -20,7 +22,6 @@ from warmkv.kernels.cpu.integer.dot import (
     load_words,
     no_dots,
 )
-from warmkv.kernels.cpu.integer.pages import pairs_in_page, value_at
 from warmkv.kernels.cpu.integer.rounding import (
     LEAST_SQUARE,
     round_group,
@@ -36,7 +37,6 @@ from warmkv.kernels.cpu.native import (
     inline,
     prefetch_far,
 )
-from warmkv.kernels.cpu.pages import Paged, head_of, key_at
 from warmkv.kernels.cpu.program import Call, Kernel
 from warmkv.kernels.cpu.spans import (
     MAX_HEAD_SIZE,
@@ -92,7 +92,7 @@ class Split(NamedTuple):
 def attend(a: Attend, threads: int, workspace: Callable[[int], Tensor]) -> list[Call]:
     """`workspace` gives so many floats, which only these calls use while they run."""
     p, tasks = a.paged, a.paged.kv_heads * a.ranges
-    rows, most_spans = a.tokens * p.query_heads, -(-(p.table_width << p.page_shift) // SPAN)
+    rows, most_spans = a.tokens * p.query_heads, -(-(p.table_width << p.block_shift) // SPAN)
     parts = min(-(-_TASKS_PER_THREAD * threads // tasks), most_spans)
     if threads == 1 or a.task_tokens > 1:
         parts = 1
@@ -105,23 +105,23 @@ def attend(a: Attend, threads: int, workspace: Callable[[int], Tensor]) -> list[
 
 @inline
 def _as_far_into_values(p: Paged, keys: Keys, position: int) -> Pointer:
-    """The place that is as far into a page's values as `position` is into its tokens."""
-    slot = position & ((1 << p.page_shift) - 1)
+    """The place that is as far into a block's values as `position` is into its tokens."""
+    slot = position & ((1 << p.block_shift) - 1)
     return value_at(p, keys.table, keys.head, position - slot, 0) + slot * (p.value_width // 2)
 
 
 @tiled
 @inline
 def _score(like: Tile, p: Paged, keys: Keys, rows: Pointer, scratch: Pointer, cold: bool) -> None:
-    """Two strips at a time. In pages smaller than a strip, only its first lanes are keys."""
-    step, pairs = min(1 << p.page_shift, HALF), p.head_size // 2
+    """Two strips at a time. In blocks smaller than a strip, only its first lanes are keys."""
+    step, pairs = min(1 << p.block_shift, HALF), p.head_size // 2
     last, queries = (keys.stop - 1) & -step, as_int16(rows + _RESULT)
     for position in range(keys.start & -step, keys.stop, 2 * step):
         low = key_at(p, keys.table, keys.head, position)
         high = key_at(p, keys.table, keys.head, min(position + step, last))
         dots, values = no_dots(like), _as_far_into_values(p, keys, position) if cold else low
         for i in range(pairs):
-            if cold:  # the span's first tile, which brings its pages from memory
+            if cold:  # the span's first tile, which brings its blocks from memory
                 prefetch_far(values + i * LANES)
             both = load_word_halves(low + i * HALF, high + i * HALF)
             dots = add_dots(dots, queries + 2 * i, 2 * _ROW, both)
@@ -158,23 +158,23 @@ def _weigh(partial: Pointer, scores: Pointer, count: int, row: Pointer, scratch:
 @tiled
 @inline
 def _sum_values(like: Tile, p: Paged, keys: Keys, scratch: Pointer, following: Keys) -> None:
-    """Prefetches the keys that are needed next, page for page, as `_score` did these values."""
-    weights, page_size = as_int16(scratch), 1 << p.page_shift
+    """Prefetches the keys that are needed next, block for block, as `_score` did these values."""
+    weights, block_size = as_int16(scratch), 1 << p.block_shift
     for column in range(0, p.value_width, LANES):
-        dots, position = no_dots(like), keys.start & -min(page_size, 2)
+        dots, position = no_dots(like), keys.start & -min(block_size, 2)
         while position < keys.stop:
             ahead = values = value_at(p, keys.table, keys.head, position, column)
-            page_stop = min((position | (page_size - 1)) + 1, keys.stop)
-            later = following.span + ((position - keys.span) & -page_size)
+            block_stop = min((position | (block_size - 1)) + 1, keys.stop)
+            later = following.span + ((position - keys.span) & -block_size)
             if later < following.stop:
-                ahead = key_at(p, following.table, keys.head, later) + column * pairs_in_page(p)
-                prefetch_far(ahead + p.value_width * pairs_in_page(p))
-            for i in range(position - keys.span, page_stop - keys.span, 2):
+                ahead = key_at(p, following.table, keys.head, later) + column * pairs_in_block(p)
+                prefetch_far(ahead + p.value_width * pairs_in_block(p))
+            for i in range(position - keys.span, block_stop - keys.span, 2):
                 prefetch_far(ahead)
                 dots = add_dots(dots, weights + i, 2 * SCORES_ROW, load_words(values))
                 values += LANES
                 ahead += LANES
-            position = page_stop
+            position = block_stop
         store_tile(as_floats(dots), scratch + (_PARTIALS + _SUMS + column), _RESULT, HALF)
 
 

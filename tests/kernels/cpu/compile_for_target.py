@@ -2,12 +2,12 @@
 
 import torch
 
-from tests.support.kernels import pages_of_nan
+from tests.support.kernels import blocks_of_nan
 from warmkv.kernels.checks import random_weight
 from warmkv.kernels.cpu.arithmetic import Arithmetic, fastest
 from warmkv.kernels.cpu.backend import CpuKernels
 from warmkv.kernels.cpu.integer import attention, linear
-from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
+from warmkv.kernels.cpu.integer.blocks import INT16_PAIRS
 from warmkv.kernels.interface import Batch, Heads
 from warmkv.kernels.weights import WeightFormat
 
@@ -18,9 +18,12 @@ weight = torch.ones(8, 8)
 if kernels.arithmetic is Arithmetic.INT8:
     weight = random_weight(w8a8, 8, 8, None)
 heads, x, zeros = Heads(1, 1, 8), torch.zeros(1, 8), torch.zeros(1, dtype=torch.int32)
-pages, batch = pages_of_nan(kernels, heads, 1, 16, INT16_PAIRS), Batch(*[zeros] * 4, zeros[None], 1)
+blocks, batch = (
+    blocks_of_nan(kernels, heads, 1, 16, INT16_PAIRS),
+    Batch(*[zeros] * 4, zeros[None], 1),
+)
 kernels.record(lambda: kernels.linear(weight).multiply(x, x))
-kernels.record(lambda: kernels.attend(x, x, heads, pages, batch, None))
+kernels.record(lambda: kernels.attend(x, x, heads, blocks, batch, None))
 for kernel in (linear._multiply, attention._attend):
     [(function, _)] = kernel._variants.values()
     print(function._library.get_asm_str())

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.support.kernels import attend_in_steps, filled, needs_integers, pages_of_nan
+from tests.support.kernels import attend_in_steps, blocks_of_nan, filled, needs_integers
 from warmkv.kernels.cpu.backend import CpuKernels
-from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
+from warmkv.kernels.cpu.integer.blocks import INT16_PAIRS
 from warmkv.kernels.interface import Batch, Heads, Norm, Rotation
 from warmkv.kernels.reference import ReferenceKernels
 from warmkv.kernels.weights import Quantized
@@ -96,46 +96,48 @@ def test_add_norm_agrees_when_it_overwrites_its_input(width, adds):
     ],
     ids=["plain", "plain-window", "normed-window", "plain-wide-group", "normed-wide-head"],
 )
-def test_attention_agrees_whatever_the_chunks_pages_and_threads(heads, window, has_norms, dtype):
+def test_attention_agrees_whatever_the_chunks_blocks_and_threads(heads, window, has_norms, dtype):
     width = (heads.query + 2 * heads.kv) * heads.size
     sequences = [torch.randn(length, width) for length in (600, 1, 37, 257)]
     angles = 7 * torch.rand(600, heads.size // 2)
     norms = [Norm(torch.rand(heads.size) + 0.5, 1e-6) for _ in range(2 * has_norms)]
     rotation = Rotation(torch.cat([angles.cos(), angles.sin()], dim=1), *norms)
 
-    def run(kernels, steps, page_size, dtype=dtype):
-        return attend_in_steps(kernels, sequences, steps, heads, rotation, page_size, dtype, window)
+    def run(kernels, steps, block_size, dtype=dtype):
+        return attend_in_steps(
+            kernels, sequences, steps, heads, rotation, block_size, dtype, window
+        )
 
     whole = run(CPU, [600], 16)
     tolerance = 1e-5 if dtype == torch.float32 else 2e-3
     expected = run(REFERENCE, [600], 16, dtype if dtype.is_floating_point else torch.float32)
     assert_close(whole, expected, rtol=0, atol=tolerance)
-    for threads, steps, page_size in [
+    for threads, steps, block_size in [
         (1, [1], 8),
         (2, [7, 1, 130], 1),
         (5, [255, 2, 61], 512),
         (16, [290, 1, 1, 2], 2),
     ]:
-        assert torch.equal(run(CpuKernels(threads), steps, page_size), whole)
+        assert torch.equal(run(CpuKernels(threads), steps, block_size), whole)
 
 
 @pytest.mark.parametrize("dtype", KV_DTYPES[1:], ids=str)
 @pytest.mark.parametrize("window", [None, 300])
-def test_sequences_that_share_pages_get_what_each_would_alone(window, dtype):
+def test_sequences_that_share_blocks_get_what_each_would_alone(window, dtype):
     heads, positions = Heads(9, 3, 64), torch.tensor([700, 530, 255, 254, 600, 511, 640] * 3).int()
     table = torch.randperm(21 * 44, dtype=torch.int32).view(21, 44)
     table[:18, :33] = table[0, :33].clone()
-    table[4, 20] = table[20, 0]  # equal before and after one page
-    pages, slots = pages_of_nan(CPU, heads, 21 * 44, 16, dtype), torch.arange(21 * 44 * 16).int()
-    every_page = Batch(slots, slots % 16, slots // 16, slots, slots[: 21 * 44, None], 16)
+    table[4, 20] = table[20, 0]  # equal before and after one block
+    blocks, slots = blocks_of_nan(CPU, heads, 21 * 44, 16, dtype), torch.arange(21 * 44 * 16).int()
+    every_block = Batch(slots, slots % 16, slots // 16, slots, slots[: 21 * 44, None], 16)
     rotation = Rotation(torch.rand(16, 64))
-    CPU.rotate_and_store(torch.randn(len(slots), 15 * 64), heads, rotation, pages, every_page)
+    CPU.rotate_and_store(torch.randn(len(slots), 15 * 64), heads, rotation, blocks, every_block)
     qkv = torch.randn(21, 15 * 64)
 
     def attend(rows):
         ids = torch.arange(len(qkv[rows]) + 1).int()
         batch = Batch(ids[:-1], positions[rows], ids[:-1], ids, table[rows], longest_query=1)
-        return filled(CPU.attend, len(ids) - 1, 9 * 64, qkv[rows], heads, pages, batch, window)
+        return filled(CPU.attend, len(ids) - 1, 9 * 64, qkv[rows], heads, blocks, batch, window)
 
     alone = torch.cat([attend(slice(row, row + 1)) for row in range(21)])
     assert torch.equal(attend(slice(None)), alone)

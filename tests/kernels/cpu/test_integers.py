@@ -11,8 +11,8 @@ from tests.support.kernels import attend_in_steps, filled, needs_integers
 from warmkv.kernels.checks import random_weight
 from warmkv.kernels.cpu.arithmetic import Arithmetic
 from warmkv.kernels.cpu.backend import CpuKernels
+from warmkv.kernels.cpu.integer.blocks import INT16_PAIRS
 from warmkv.kernels.cpu.integer.dot import add_dots, as_floats, load_words, no_dots
-from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
 from warmkv.kernels.cpu.program import Kernel, Program
 from warmkv.kernels.cpu.storage import store
 from warmkv.kernels.cpu.target import LANES

@@ -9,9 +9,9 @@ import torch
 from tests.support.kernels import needs_integers
 from warmkv.kernels.cpu import backend
 from warmkv.kernels.cpu.arithmetic import Arithmetic
-from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
+from warmkv.kernels.cpu.integer.blocks import INT16_PAIRS
 from warmkv.kernels.cpu.spans import SPAN
-from warmkv.kernels.interface import Batch, Heads, Pages
+from warmkv.kernels.interface import Batch, Heads, KVBlocks
 
 THREADS, HEADS, CONTEXT = 64, Heads(32, 8, 128), 8192
 INT16 = pytest.param(Arithmetic.INT16, marks=needs_integers)
@@ -41,11 +41,11 @@ def test_the_narrowest_matrix_has_tasks_to_spare(tasks_of, arithmetic):
 
 def attention_tasks(tasks_of, dtype, tokens):
     kernels, ids = backend.CpuKernels(THREADS), torch.zeros(tokens, dtype=torch.int32)
-    shapes = kernels.page_shapes(HEADS, 16, dtype)
-    pages = Pages(*(torch.empty(1, *shape, dtype=dtype) for shape in shapes), 16)
+    shapes = kernels.block_shapes(HEADS, 16, dtype)
+    blocks = KVBlocks(*(torch.empty(1, *shape, dtype=dtype) for shape in shapes), 16)
     batch = Batch(ids, ids, ids, ids, torch.zeros(1, CONTEXT // 16, dtype=torch.int32), tokens)
     out = torch.empty(tokens, 4096)
-    return tasks_of(0, kernels.attend, out, out, HEADS, pages, batch, None)
+    return tasks_of(0, kernels.attend, out, out, HEADS, blocks, batch, None)
 
 
 @needs_integers

@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 # One of each kernel, and every kind of load. Each further variant would be another compilation.
 FLOATS = (
     "test_against_reference and not int32 and ((linear and (bfloat16 or int4)) or add_norm"
-    " or saturate or share_pages or sorting or (attention and float16 and plain))"
+    " or saturate or share_blocks or sorting or (attention and float16 and plain))"
 )
 INTEGERS = "test_integers or int32"
 AVX2 = {"sse2", "avx", "avx2", "fma", "f16c"}

@@ -12,7 +12,7 @@ from tests.support.models import TINY_AWQ, save_tiny_model
 from warmkv.engine.errors import StartupError
 from warmkv.kernels.cpu.arithmetic import Arithmetic
 from warmkv.kernels.cpu.integer import attention, linear
-from warmkv.kernels.cpu.integer.pages import INT16_PAIRS
+from warmkv.kernels.cpu.integer.blocks import INT16_PAIRS
 
 pytestmark = needs_integers
 
@@ -78,7 +78,7 @@ def short_sighted(attend):
 @pytest.mark.parametrize(
     ("module", "function", "spoil", "name"),
     [
-        (linear, "multiply", slightly_wrong, "16-bit matrix product"),
+        (linear, "multiply", slightly_wrong, "16-bit matmul"),
         (attention, "attend", short_sighted, "attention"),
     ],
     ids=["linear", "attention"],
@@ -107,7 +107,7 @@ def test_the_check_covers_the_formats_that_the_model_has(
     with int8_dot_products():
         engine = build_engine(model if quantization else TINY_AWQ, quantization=quantization)
     assert choice(engine)[0] is Arithmetic.FLOAT32
-    assert f"The {bits}-bit matrix product kernel disagrees" in caplog.text
+    assert f"The {bits}-bit matmul kernel disagrees" in caplog.text
 
 
 def test_the_check_notices_a_kernel_that_is_right_but_not_exact(model, monkeypatch):
@@ -116,5 +116,5 @@ def test_the_check_notices_a_kernel_that_is_right_but_not_exact(model, monkeypat
         return right(*rest, x * (1 + (len(x) > 1) * 2**-16))
 
     monkeypatch.setattr(linear, "multiply", multiply)
-    with pytest.raises(StartupError, match="16-bit matrix product kernel is not exact"):
+    with pytest.raises(StartupError, match="16-bit matmul kernel is not exact"):
         build_engine(model, compute_dtype="int16")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.support import flash_attn_stand_in
-from tests.support.gpu import ON_CARD, simulate_card
+from tests.support.gpu import ON_GPU, simulate_gpu
 
 pytest.importorskip("triton", reason="Triton has wheels for Linux only")
 
@@ -13,10 +13,10 @@ pytest.importorskip("triton", reason="Triton has wheels for Linux only")
 @pytest.fixture(scope="module", autouse=True)
 def gpu():
     with pytest.MonkeyPatch.context() as patch:
-        if not ON_CARD:
+        if not ON_GPU:
             _speed_up_interpreter(patch)
             _treat_rows_alike(patch)
-            simulate_card(patch)
+            simulate_gpu(patch)
             # So that a step of a few tokens already takes the path of a large one.
             patch.setattr("warmkv.kernels.cuda.attention.MOST_SPLIT_HEADS", 8)
         yield
@@ -25,7 +25,7 @@ def gpu():
 @pytest.fixture
 def flash_attn(monkeypatch):
     """The real one where it can run."""
-    if not (ON_CARD and importlib.util.find_spec("flash_attn")):
+    if not (ON_GPU and importlib.util.find_spec("flash_attn")):
         monkeypatch.setitem(sys.modules, "flash_attn", flash_attn_stand_in)
 
 

@@ -1,4 +1,4 @@
-"""The GPU benchmark at a toy size, so that it still runs when a card comes."""
+"""The GPU benchmark at a toy size, so that it still runs when a GPU comes."""
 
 import dataclasses
 

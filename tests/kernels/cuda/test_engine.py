@@ -5,9 +5,10 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from tests.support.engines import Driver, assert_clean, build_engine, make_request
-from tests.support.gpu import ON_CARD, waiting_forbidden
+from tests.support.gpu import ON_GPU, waiting_forbidden
 from warmkv.engine.engine import DeviceLostError
 
 SETTINGS = {
@@ -23,9 +24,9 @@ PROMPT = [5, 9, 33, 4, 60, 17, 8, 21, 40, 3, 11, 52, 7, 30]
 
 
 def start(folder, **changes):
-    """An engine whose pool is full of NaN, and whose launches may not wait for the card."""
+    """An engine whose pool is full of NaN, and whose launches may not wait for the GPU."""
     with pytest.MonkeyPatch.context() as patch:
-        if not ON_CARD:  # slow when interpreted, and tested apart
+        if not ON_GPU:  # slow when interpreted, and tested apart
             patch.setattr("warmkv.kernels.cuda.guard.find_fault", lambda *_: None)
         engine = build_engine(folder, **SETTINGS | changes)
     engine.runner.cache.keys.fill_(torch.nan)
@@ -83,18 +84,18 @@ def test_overlapped_padded_steps_follow_transformers(driver, tiny):
     assert_follows_model(driver, again, tiny[1])
 
 
-def test_padding_writes_only_the_spare_page(driver):
+def test_padding_writes_only_the_spare_block(driver):
     cache = driver.engine.runner.cache
     for token in range(4):  # the fourth leaves its block in the row that is then padding
         driver.add([token] * 2, max_tokens=1 if token == 3 else 2)
     driver.step()
-    cache.values[:, cache.spare_page] = torch.nan
+    cache.values[:, cache.spare_block] = torch.nan
     before = cache.values.nan_to_num()
     plan = driver.step().plan
     changed = (cache.values.nan_to_num() != before)[-1].flatten(2).any(2).nonzero().tolist()
     own = [[chunk.lease.block_ids[chunk.start // 4], chunk.start % 4] for chunk in plan]
     assert len(plan) == 3
-    assert changed == sorted([*own, [cache.spare_page, 0]])
+    assert changed == sorted([*own, [cache.spare_block, 0]])
     driver.drain()
 
 
@@ -145,17 +146,35 @@ def test_a_repetition_penalty_overlaps_and_counts_the_token_in_flight(driver):
 
 
 def test_blocks_are_copied_on_a_stream_that_follows_the_steps_and_is_waited_for(driver):
-    cache, calls = driver.engine.runner.cache, mock.Mock()
-    side = cache._device._side_stream
-    with contextlib.ExitStack() as patches:
-        for owner, name in ((side, "wait_stream"), (torch.cuda, "stream"), (side, "synchronize")):
-            spy = mock.patch.object(owner, name, side_effect=getattr(owner, name))
-            calls.attach_mock(patches.enter_context(spy), name)
-        blocks = [torch.ones_like(it[:, :1], device="cpu") for it in (cache.keys, cache.values)]
-        cache.write([cache.spare_page], *blocks)
-        assert all(map(torch.equal, cache.read([cache.spare_page]), blocks))
-    assert [call[0] for call in calls.mock_calls] == ["wait_stream", "stream", "synchronize"] * 2
-    calls.stream.assert_called_with(side)
+    cache, events = driver.engine.runner.cache, []
+    side, enter = cache._device._side_stream, torch.cuda.stream
+    blocks = [torch.ones_like(it[:, :1], device="cpu") for it in (cache.keys, cache.values)]
+
+    class Copies(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ in ("index_select", "__setitem__"):
+                events.append("copy")
+            return function(*args, **kwargs or {})
+
+    @contextlib.contextmanager
+    def stream(chosen):
+        with enter(chosen):
+            events.append(("enter", chosen))
+            yield
+            events.append("leave")
+
+    def spy(name):
+        real = getattr(side, name)
+        return mock.patch.object(side, name, lambda *it: (events.append((name, *it)), real(*it)))
+
+    steps = torch.cuda.default_stream()
+    patch = mock.patch.multiple(torch.cuda, stream=stream, default_stream=lambda: steps)
+    with spy("wait_stream"), spy("synchronize"), patch, Copies():
+        cache.write([cache.spare_block], *blocks)
+        copied = cache.read([cache.spare_block])
+    assert all(map(torch.equal, copied, blocks))
+    follow = ("wait_stream", steps)
+    assert events == [follow, ("enter", side), "copy", "copy", "leave", ("synchronize",)] * 2
 
 
 def test_a_stop_or_an_abort_drops_the_step_that_ran_ahead(driver, tiny):
@@ -172,8 +191,8 @@ def test_a_stop_or_an_abort_drops_the_step_that_ran_ahead(driver, tiny):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_failed_row_feeds_no_bad_token_to_the_next_step(driver, tiny):
     victim, survivor = driver.add([50], max_tokens=9), driver.add([51], max_tokens=4, logprobs=0)
-    page = driver.step().plan[0].lease.block_ids[0]
-    driver.engine.runner.cache.values[:, page] = torch.nan
+    block = driver.step().plan[0].lease.block_ids[0]
+    driver.engine.runner.cache.values[:, block] = torch.nan
     while driver.engine.has_work:
         driver.step()
         assert driver.engine.runner._inputs.token_ids.max() < 61
@@ -196,7 +215,7 @@ def test_exact_answers_survive_batching_cache_hits_and_preemption(tiny):
 @pytest.mark.usefixtures("flash_attn")
 def test_flash_attn_serves_mixed_steps_and_padded_graphs(tiny, monkeypatch):
     driver = start(tiny[0], attention_backend="auto", block_size=None, kv_cache_tokens=2048)
-    if ON_CARD:  # the stand-in's checks read values
+    if ON_GPU:  # the stand-in's checks read values
         monkeypatch.delattr(driver.engine.runner, "launch")
     assert driver.engine.runner.decoder.kernels.attention.name == "flash-attn"
     requests = [driver.add(PROMPT[:length], max_tokens=4, logprobs=0) for length in (9, 1, 4)]

@@ -1,7 +1,9 @@
 import pytest
 import torch
 
+from tests.support.engines import build_engine
 from tests.support.gpu import DEVICE
+from warmkv.engine.errors import StartupError
 from warmkv.kernels.cuda import guard
 from warmkv.kernels.cuda.backend import CudaKernels
 from warmkv.kernels.interface import Heads
@@ -27,8 +29,7 @@ def test_flash_attn_agrees_with_the_reference(spans, window, heads, dtype):
     assert guard.agrees(got, wanted, dtype)
 
 
-@pytest.mark.parametrize("spans", STEPS.values(), ids=STEPS)
-def test_small_pages_are_refused(spans):
-    kernels = CudaKernels(DEVICE, torch.float16, flash=True)
-    with pytest.raises((AssertionError, RuntimeError), match="divisible by 256"):
-        guard.attention_case(kernels, guard.Shapes(0, Heads(2, 1, 64), 16), spans)
+@pytest.mark.parametrize("block_size", [16, 128])
+def test_small_blocks_are_refused_before_flash_attn_sees_them(tiny, gpu, block_size):
+    with pytest.raises(StartupError, match="256"):
+        build_engine(tiny[0], device="cuda", attention_backend="flash-attn", block_size=block_size)

@@ -1,4 +1,4 @@
-"""Each kernel against the reference. `guard.random_step` shuffles pages and fills gaps with NaN."""
+"""Each kernel against the reference. `guard.random_step` shuffles blocks, with NaN in the gaps."""
 
 import dataclasses
 
@@ -10,7 +10,7 @@ from warmkv.kernels.checks import random_weight
 from warmkv.kernels.cuda import attention, guard
 from warmkv.kernels.cuda.backend import CudaKernels
 from warmkv.kernels.cuda.guard import Shapes
-from warmkv.kernels.interface import Heads, Pages, Rotation
+from warmkv.kernels.interface import Heads, KVBlocks, Rotation
 from warmkv.kernels.reference import ReferenceKernels
 from warmkv.kernels.weights import WeightFormat
 
@@ -80,35 +80,35 @@ def test_exact_attention_gives_a_token_the_same_bits_in_any_step(window, dtype):
     spans = [(180, 200 + unsplit_tokens(shapes)), (9, 10)]  # across the edge of a split, at 192
     assert_agrees(guard.attention_case, dtype, shapes, spans, window, exact=True)
     (whole,) = guard.attention_case(kernels, shapes, spans, window)
-    qkv, pages, batch = guard.random_step(kernels, shapes, spans)
+    qkv, blocks, batch = guard.random_step(kernels, shapes, spans)
     for start, stop in [(0, 1), (11, 12), (10, 14), (7, 8 + unsplit_tokens(shapes))]:
         part = dataclasses.replace(
             batch,
             positions=batch.positions[start:stop],
             query_starts=batch.query_starts.new_tensor([0, stop - start]),
-            page_table=batch.page_table[:1],
+            block_table=batch.block_table[:1],
             longest_query=stop - start,
         )
         out = torch.empty_like(whole[start:stop])
-        kernels.attend(out, qkv[start:stop].clone(), shapes.heads, pages, part, window)
+        kernels.attend(out, qkv[start:stop].clone(), shapes.heads, blocks, part, window)
         assert torch.equal(out, whole[start:stop])
 
 
-def test_pages_beyond_two_to_the_31_elements(dtype):
-    """Only the pages that are used take memory on a CPU."""
+def test_blocks_beyond_two_to_the_31_elements(dtype):
+    """Only the blocks that are used take memory on a CPU."""
     shapes, kernels = SHAPES["head 128"], CudaKernels(DEVICE, dtype)
     qkv, near, batch = guard.random_step(kernels, shapes, [(30, 33)])
     skipped = 2**31 // near.keys[0].numel()
     pool = near.keys.new_empty(skipped + 2 * len(near.keys), *near.keys.shape[1:])
     pool[skipped:] = torch.cat([near.keys, near.values])
-    far = Pages(pool, pool[len(near.keys) :], near.page_size)
-    moved = dataclasses.replace(batch, page_table=batch.page_table + skipped)
+    far = KVBlocks(pool, pool[len(near.keys) :], near.block_size)
+    moved = dataclasses.replace(batch, block_table=batch.block_table + skipped)
     rotation = Rotation(torch.rand(33, 128, device=DEVICE))
     outputs = []
-    for pages, step in ((near, batch), (far, moved)):
+    for blocks, step in ((near, batch), (far, moved)):
         rotated, out = qkv.clone(), qkv.new_empty(3, 4 * 128)
-        kernels.rotate_and_store(rotated, shapes.heads, rotation, pages, step)
-        kernels.attend(out, rotated, shapes.heads, pages, step, None)
+        kernels.rotate_and_store(rotated, shapes.heads, rotation, blocks, step)
+        kernels.attend(out, rotated, shapes.heads, blocks, step, None)
         outputs.append(out)
     assert torch.equal(*outputs)
 
@@ -117,12 +117,12 @@ def test_pages_beyond_two_to_the_31_elements(dtype):
 @pytest.mark.parametrize(
     ("tokens", "outputs", "inputs"), [(1, 70, 301), (33, 64, 256), (130, 9, 72)]
 )
-def test_products_in_every_tile_shape(tokens, outputs, inputs, form, dtype):
-    assert_agrees(guard.product_case, dtype, form, tokens, outputs, inputs)
+def test_matmuls_in_every_tile_shape(tokens, outputs, inputs, form, dtype):
+    assert_agrees(guard.matmul_case, dtype, form, tokens, outputs, inputs)
 
 
 @each_format
-def test_exact_products_give_a_token_the_same_bits_in_any_batch(form, dtype):
+def test_exact_matmuls_give_a_token_the_same_bits_in_any_batch(form, dtype):
     kernels = CudaKernels(DEVICE, dtype, exact=True)
     linear = kernels.linear(random_weight(form, 70, 130, dtype))
     x = torch.randn(70, 130, device=DEVICE).to(dtype)
@@ -133,8 +133,8 @@ def test_exact_products_give_a_token_the_same_bits_in_any_batch(form, dtype):
         assert torch.equal(alone[0], among[row])
 
 
-def test_products_cover_more_than_one_band_of_tokens(dtype):
-    assert_agrees(guard.product_case, dtype, FORMATS["dense"], 9 * 64 + 1, 70, 32, exact=True)
+def test_matmuls_cover_more_than_one_band_of_tokens(dtype):
+    assert_agrees(guard.matmul_case, dtype, FORMATS["dense"], 9 * 64 + 1, 70, 32, exact=True)
 
 
 @each_format

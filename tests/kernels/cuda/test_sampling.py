@@ -64,7 +64,7 @@ def test_log_sum_exp_survives_large_logits_and_passes_nan_on():
 
 @pytest.mark.parametrize("nudge", [-1e-4, 1e-4])
 def test_the_guards_draws_do_not_hang_on_rounding(nudge, monkeypatch):
-    """Or a card whose exponential differs in its last bit could be refused."""
+    """Or a GPU whose exponential differs in its last bit could be refused."""
     (tokens,) = guard.sampling_case(ReferenceKernels())
     nudged = [
         [t, k, p * (1 + nudge), m * (1 + nudge), u + nudge]

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.engines import build_engine
 from tests.support.gpu import DEVICE, FREE_BYTES
-from warmkv.engine.defaults import settle
+from warmkv.engine.defaults import resolve
 from warmkv.engine.errors import StartupError
 from warmkv.engine.models.config import read_spec
 from warmkv.engine.settings import EngineSettings
@@ -33,9 +33,11 @@ def no_flash_attn(monkeypatch):
 
 
 def choice(spec, **settings):
-    settled = settle(EngineSettings(**settings), spec, "cuda")
-    assert settle(settled, spec, "cuda") == settled  # a replica settles the fleet's choice again
-    return settled.attention_backend, settled.block_size, settled.dtype
+    resolved = resolve(EngineSettings(**settings), spec, "cuda")
+    assert (
+        resolve(resolved, spec, "cuda") == resolved
+    )  # a replica resolves the fleet's choice again
+    return resolved.attention_backend, resolved.block_size, resolved.dtype
 
 
 @pytest.mark.usefixtures("flash_attn")
@@ -75,7 +77,7 @@ def test_a_head_size_without_kernels_is_refused(spec):
     ("function", "answer", "message"),
     [("is_available", False, "sees no GPU"), ("get_device_capability", (7, 5), "too old")],
 )
-def test_a_missing_or_old_card_is_named(tiny, monkeypatch, function, answer, message):
+def test_a_missing_or_old_gpu_is_named(tiny, monkeypatch, function, answer, message):
     monkeypatch.setattr(torch.cuda, function, lambda *_: answer)
     with pytest.raises(StartupError, match=message):
         build_engine(tiny[0], **SMALL)
@@ -97,22 +99,22 @@ def test_a_pool_too_large_is_refused(tiny, monkeypatch):
 
 
 @pytest.mark.usefixtures("no_flash_attn")
-def test_auto_takes_the_card_passes_the_guard_and_sizes_the_pool_after_a_full_step(
+def test_auto_takes_the_gpu_passes_the_guard_and_sizes_the_pool_after_a_full_step(
     spec, monkeypatch
 ):
     forward, widest = CudaKernels.attend, [0]
 
-    def attend(kernels, out, qkv, heads, pages, *rest):
-        if len(pages.keys) == 1:  # no pool yet
+    def attend(kernels, out, qkv, heads, kv_blocks, *rest):
+        if len(kv_blocks.keys) == 1:  # no pool yet
             widest[0] = len(qkv)
-        forward(kernels, out, qkv, heads, pages, *rest)
+        forward(kernels, out, qkv, heads, kv_blocks, *rest)
 
     monkeypatch.setattr(CudaKernels, "attend", attend)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (FREE_BYTES // widest[0], 0))
     settings = SMALL | {"device": "auto", "max_num_batched_tokens": 4, "kv_cache_fraction": 0.5}
     loaded = load_engine(EngineSettings(**settings), spec)
     assert loaded.device_name.endswith("(float16, triton attention)")
-    blocks = len(loaded.engine.scheduler.pool.blocks)
+    blocks = loaded.engine.kv.num_blocks
     assert blocks * loaded.cache.format.block_bytes == FREE_BYTES / 4 * 0.5
 
 
@@ -139,8 +141,8 @@ def crash(original):
     [
         ("backend.CudaKernels.add_norm", do_nothing, "residual and RMSNorm", "disagrees"),
         ("backend.CudaKernels.attend", ignore_window, "Triton attention", "disagrees"),
-        ("product.Matrix.multiply", do_nothing, "4-bit matrix product", "disagrees"),
-        ("product.Matrix.lookup", do_nothing, "4-bit embedding", "disagrees"),
+        ("matmul.Matrix.multiply", do_nothing, "4-bit matmul", "disagrees"),
+        ("matmul.Matrix.lookup", do_nothing, "4-bit embedding", "disagrees"),
         ("rowwise.silu_multiply", do_nothing, "SiLU-multiply", "disagrees"),
         ("backend.CudaKernels.sample", do_nothing, "sampling", "disagrees"),
         ("backend.CudaKernels.log_sum_exp", crash, "log-sum-exp", "failed to run: ZeroDivision"),
@@ -156,16 +158,16 @@ def test_the_guard_covers_every_kernel(target, spoil, name, verdict, monkeypatch
     assert guard.find_fault(kernels, shapes).startswith(f"The {name} kernel {verdict}")
 
 
-def test_the_guard_notices_a_product_that_is_right_but_not_exact(monkeypatch):
+def test_the_guard_notices_a_matmul_that_is_right_but_not_exact(monkeypatch):
     def multiply(matrix, out, x, bias, exact):
         out.copy_(x[:, : out.shape[1]] * (1 + (len(x) > 1) * 2**-9))
 
     kernels = CudaKernels(DEVICE, torch.float16, exact=True)
     kernels.linear(torch.ones(8, 8))
     monkeypatch.setattr(guard, "cases", lambda *_: [])
-    monkeypatch.setattr("warmkv.kernels.cuda.product.Matrix.multiply", multiply)
+    monkeypatch.setattr("warmkv.kernels.cuda.matmul.Matrix.multiply", multiply)
     fault = guard.find_fault(kernels, guard.Shapes(32, Heads(1, 1, 16), 16))
-    assert fault == "The 16-bit matrix product kernel is not exact."
+    assert fault == "The 16-bit matmul kernel is not exact."
 
 
 @pytest.mark.parametrize("most", [1, 3, 100, 256, 1024])

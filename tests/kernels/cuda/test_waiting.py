@@ -10,7 +10,7 @@ from warmkv.engine.worker.kv_cache import CacheFormat, KVCache
 from warmkv.kernels.reference import ReferenceKernels
 
 
-def test_reading_from_the_card_and_unpinned_copies_are_caught():
+def test_reading_from_the_gpu_and_unpinned_copies_are_caught():
     device = Cpu(EngineSettings(), ReferenceKernels(DEVICE))
     cache = KVCache(CacheFormat(1, 1, (1,), (1,), torch.float16, "float16"), 2, device)
     blocks = cache.read([1])

@@ -1,4 +1,4 @@
-"""Matrix products in Triton, over dense, 8-bit and 4-bit weights.
+"""Matrix multiplications in Triton, over dense, 8-bit and 4-bit weights.
 
 One program computes a tile of outputs, and adds along the inputs in order. The formats differ only
 in `_load_weights`, which widens codes in registers: weights stay packed in device memory.

@@ -1,25 +1,25 @@
-"""KV pages of floats. Values are `[kv heads, page size, value width]`."""
+"""KV blocks of floats. Values are `[kv heads, block size, value width]`."""
 
 from typing import Any
 
+from warmkv.kernels.cpu.blocks import Paged, Rotate, head_of, key_at, rotate_token, table_of
 from warmkv.kernels.cpu.memory import round_up
 from warmkv.kernels.cpu.native import Pointer, inline
-from warmkv.kernels.cpu.pages import Paged, Rotate, head_of, key_at, rotate_token, table_of
 from warmkv.kernels.cpu.program import Kernel
 from warmkv.kernels.cpu.storage import load_up_to, store
 from warmkv.kernels.cpu.target import HALF, LANES
-from warmkv.kernels.interface import Heads, PageShapes
+from warmkv.kernels.interface import BlockShapes, Heads
 
 
-def page_shapes(heads: Heads, page_size: int) -> PageShapes:
-    strips, value_width = -(-page_size // HALF), round_up(heads.size, LANES)
-    return (heads.kv, strips, heads.size, HALF), (heads.kv, page_size, value_width)
+def block_shapes(heads: Heads, block_size: int) -> BlockShapes:
+    strips, value_width = -(-block_size // HALF), round_up(heads.size, LANES)
+    return (heads.kv, strips, heads.size, HALF), (heads.kv, block_size, value_width)
 
 
 @inline
 def value_at(p: Paged, table: Pointer, head: int, position: int) -> Pointer:
-    page, slot = table[position >> p.page_shift], position & ((1 << p.page_shift) - 1)
-    return p.values + (((page * p.kv_heads + head) << p.page_shift) + slot) * p.value_width
+    block, slot = table[position >> p.block_shift], position & ((1 << p.block_shift) - 1)
+    return p.values + (((block * p.kv_heads + head) << p.block_shift) + slot) * p.value_width
 
 
 @Kernel

@@ -1,18 +1,25 @@
-"""What Serve's controller knows about the Engine replicas. Asking wakes none of them."""
+"""Every use of a name, format or message that Ray keeps private. A test pins them.
+
+A replica's address is its actor's name. Asking the controller wakes no replica.
+"""
 
 import asyncio
 import functools
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray.actor import ActorHandle
 from ray.exceptions import RayError
+from ray.serve.handle import DeploymentHandle
+from ray.serve.request_router import ReplicaID
 
-from warmkv.deployments.side_channel import SERVE_NAMESPACE, ChannelError
+from warmkv.deployments.messages import ChannelError
 
+SERVE_NAMESPACE = "serve"
+CONTROLLER = "SERVE_CONTROLLER_ACTOR"
 ENGINE = "Engine"
 INGRESS = "Ingress"
 TIMEOUT_S = 10.0
@@ -39,9 +46,40 @@ class DeploymentState:
         return max(waits, default=0)
 
 
+def own_address() -> str:
+    return ray.get_runtime_context().get_actor_name() or ""
+
+
+def address_of(replica_id: ReplicaID) -> str:
+    return replica_id.to_full_id_str()
+
+
+def replica_name(address: str) -> str:
+    """The id that Ray's own logs and status show. An address is `PREFIX::app#deployment#id`."""
+    return address.rpartition("#")[2]
+
+
+async def run_in_replica(
+    address: str, function: Callable[[Any, Any], None], argument: object, *, timeout_s: float
+) -> None:
+    try:
+        async with asyncio.timeout(timeout_s):
+            await _actor(address).__ray_call__.remote(function, argument)
+    except (RayError, ValueError, TimeoutError) as error:
+        cause = type(error).__name__
+        raise ChannelError(f"{replica_name(address)} could not be reached: {cause}.") from error
+
+
+def start_router(handle: DeploymentHandle[Any], method: str) -> DeploymentHandle[Any]:
+    """Start the handle's router now, on this event loop. Returns a handle that calls `method`."""
+    handle._init(_run_router_in_separate_loop=False)
+    # Over gRPC, Serve would learn that a replica has accepted a call only when the call ends.
+    return handle.options(method_name=method, _by_reference=True)
+
+
 async def deployment_states(app: str) -> dict[str, DeploymentState]:
     """By deployment name. Raises `ChannelError` when the controller does not answer."""
-    details = (await _ask("get_serve_instance_details"))["applications"].get(app, {})
+    details = (await _ask(lambda it: it.get_serve_instance_details))["applications"].get(app, {})
     if not (deployments := details.get("deployments")):
         return await _states_between_configs(app, details)
     return {
@@ -63,9 +101,9 @@ async def _states_between_configs(app: str, details: dict[str, Any]) -> dict[str
     """Serve lists no deployment while it builds a new config, or after it has refused one."""
     states = {
         deployment.name: DeploymentState(
-            len(replicas), {it.replica_id.to_full_id_str(): "RUNNING" for it in replicas}, None
+            len(replicas), {address_of(it.replica_id): "RUNNING" for it in replicas}, None
         )
-        for deployment, replicas in (await _ask("_all_running_replicas")).items()
+        for deployment, replicas in (await _ask(lambda it: it._all_running_replicas)).items()
         if deployment.app_name == app and replicas
     }
     if details.get("status") == "DEPLOY_FAILED":  # and until the next config, none is woken
@@ -76,9 +114,13 @@ async def _states_between_configs(app: str, details: dict[str, Any]) -> dict[str
 def reserved_cpus() -> float | None:
     """What each replica of the config before has. None at a first start, or while it sleeps."""
     try:
-        methods = "get_serve_instance_details", "list_deployments_internal", "_all_running_replicas"
-        answers = [getattr(_controller(), method).remote() for method in methods]
-        details, configs, running = ray.get(answers, timeout=TIMEOUT_S)
+        it = _actor(CONTROLLER)
+        asked = (
+            it.get_serve_instance_details,
+            it.list_deployments_internal,
+            it._all_running_replicas,
+        )
+        details, configs, running = ray.get([one.remote() for one in asked], timeout=TIMEOUT_S)
     except (RayError, ValueError):
         return None
     # Serve does not tell a builder its application, but lists that one without deployments.
@@ -90,9 +132,9 @@ def reserved_cpus() -> float | None:
     return None
 
 
-async def http_host() -> str:
-    host: str = (await _ask("get_http_config")).host
-    return host
+async def http_address() -> tuple[str, int]:
+    options = await _ask(lambda it: it.get_http_config)
+    return options.host, options.port
 
 
 def start_failure(status_message: str) -> str | None:
@@ -108,14 +150,14 @@ def _last_line(message: str) -> str:
     return message.strip().rpartition("\n")[2]
 
 
-async def _ask(method: str) -> Any:
+async def _ask(method: Callable[[Any], Any]) -> Any:
     try:
         async with asyncio.timeout(TIMEOUT_S):
-            return await getattr(_controller(), method).remote()
+            return await method(_actor(CONTROLLER)).remote()
     except (RayError, ValueError, TimeoutError) as error:
         raise ChannelError("Ray Serve's controller does not answer.") from error
 
 
-@functools.cache
-def _controller() -> "ActorHandle[Any]":
-    return ray.get_actor("SERVE_CONTROLLER_ACTOR", namespace=SERVE_NAMESPACE)
+@functools.lru_cache(maxsize=1024)
+def _actor(name: str) -> Any:
+    return ray.get_actor(name, namespace=SERVE_NAMESPACE)

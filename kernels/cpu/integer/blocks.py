@@ -1,8 +1,8 @@
-"""KV pages of 16-bit integers in pairs, with a scale for each token's key and value in each head.
+"""KV blocks of 16-bit integers in pairs, with a scale for each token's key and value in each head.
 
 A key strip has a row for each pair of elements, then one of the keys' scales and one of the
-values'. Values are `[kv heads, value width / LANES, page size / 2, LANES]`, and there a pair is one
-element of two neighbouring tokens.
+values'. Values are `[kv heads, value width / LANES, block size / 2, LANES]`, and there a pair is
+one element of two neighbouring tokens.
 """
 
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from llvmlite import ir
 from numba import types
 
+from warmkv.kernels.cpu.blocks import Paged, Rotate, head_of, key_at, rotate_token, table_of
 from warmkv.kernels.cpu.integer.rounding import round_group, scale_by_length, scale_by_peak
 from warmkv.kernels.cpu.native import (
     I16,
@@ -22,31 +23,30 @@ from warmkv.kernels.cpu.native import (
     inline,
     primitive,
 )
-from warmkv.kernels.cpu.pages import Paged, Rotate, head_of, key_at, rotate_token, table_of
 from warmkv.kernels.cpu.program import Kernel
 from warmkv.kernels.cpu.target import HALF, LANES
-from warmkv.kernels.interface import Heads, PageShapes
+from warmkv.kernels.interface import BlockShapes, Heads
 
-INT16_PAIRS = torch.int32  # the pages' dtype
+INT16_PAIRS = torch.int32  # the blocks' dtype
 _TOP_VALUE = 4095  # so one element of a span's 256 values has a length under 2**16
 
 
-def page_shapes(heads: Heads, page_size: int) -> PageShapes:
-    strips, vectors = -(-page_size // HALF), -(-heads.size // LANES)
+def block_shapes(heads: Heads, block_size: int) -> BlockShapes:
+    strips, vectors = -(-block_size // HALF), -(-heads.size // LANES)
     keys = heads.kv, strips, heads.size // 2 + 2, HALF
-    return keys, (heads.kv, vectors, -(-page_size // 2), LANES)
+    return keys, (heads.kv, vectors, -(-block_size // 2), LANES)
 
 
 @inline
-def pairs_in_page(p: Paged) -> int:
-    return ((1 << p.page_shift) + 1) >> 1
+def pairs_in_block(p: Paged) -> int:
+    return ((1 << p.block_shift) + 1) >> 1
 
 
 @inline
 def value_at(p: Paged, table: Pointer, head: int, position: int, column: int) -> Pointer:
     """LANES elements from `column` on, of the pair of tokens that includes `position`."""
-    page, slot = table[position >> p.page_shift], position & ((1 << p.page_shift) - 1)
-    first = ((page * p.kv_heads + head) * p.value_width + column) * pairs_in_page(p)
+    block, slot = table[position >> p.block_shift], position & ((1 << p.block_shift) - 1)
+    first = ((block * p.kv_heads + head) * p.value_width + column) * pairs_in_block(p)
     return p.values + (first + (slot >> 1) * LANES)
 
 
@@ -73,10 +73,10 @@ def rotate_and_store(arguments: Any, token: int, previous_task: int, scratch: Po
         round_group(rounded, value, size, scales[HALF])
         for column in range(0, size, LANES):
             pairs = value_at(p, table, head, position, column)
-            if p.page_shift == 0:  # no token will fill the pair's other half
+            if p.block_shift == 0:  # no token will fill the pair's other half
                 for i in range(LANES):
                     pairs[i] = 0
             # Half a word at a time, since another thread may be writing the other half.
-            halves = as_int16(pairs) + (position & min(p.page_shift, 1))
+            halves = as_int16(pairs) + (position & min(p.block_shift, 1))
             for i in range(LANES):
                 _copy_short(halves + 2 * i, rounded + (column + i))

@@ -1,4 +1,4 @@
-"""A batch and its KV pages as kernels take them, and the rotation before keys are stored.
+"""A batch and its KV blocks as kernels take them, and the rotation before keys are stored.
 
 In every arithmetic, keys are `[kv heads, strips, rows, HALF]`: a strip holds HALF keys side by
 side, so that a query meets them as it would a panel of weights.
@@ -13,11 +13,11 @@ from warmkv.kernels.cpu.native import Pointer, inline
 from warmkv.kernels.cpu.norm import normalize
 from warmkv.kernels.cpu.storage import load_up_to, store_up_to
 from warmkv.kernels.cpu.target import HALF, LANES
-from warmkv.kernels.interface import Batch, Heads, Pages, Rotation
+from warmkv.kernels.interface import Batch, Heads, KVBlocks, Rotation
 
 
 class Paged(NamedTuple):
-    """A batch and the pages of one layer."""
+    """A batch and the blocks of one layer."""
 
     qkv: Pointer
     query_heads: int
@@ -25,37 +25,37 @@ class Paged(NamedTuple):
     head_size: int
     keys: Pointer
     values: Pointer
-    page_shift: int  # a page holds 1 << page_shift tokens
+    block_shift: int  # a block holds 1 << block_shift tokens
     strips: int
     strip_rows: int
     value_width: int  # the head size, in whole vectors
     positions: Pointer
     sequence_ids: Pointer
-    page_table: Pointer
+    block_table: Pointer
     table_width: int
 
 
-def paged(qkv: Tensor, heads: Heads, pages: Pages, batch: Batch) -> Paged:
-    _, _, strips, strip_rows, _ = pages.keys.shape
+def paged(qkv: Tensor, heads: Heads, blocks: KVBlocks, batch: Batch) -> Paged:
+    _, _, strips, strip_rows, _ = blocks.keys.shape
     return Paged(
         qkv,
         *heads,
-        pages.keys,
-        pages.values,
-        pages.page_size.bit_length() - 1,
+        blocks.keys,
+        blocks.values,
+        blocks.block_size.bit_length() - 1,
         strips,
         strip_rows,
         round_up(heads.size, LANES),
         batch.positions,
         batch.sequence_ids,
-        batch.page_table,
-        batch.page_table.stride(0),
+        batch.block_table,
+        batch.block_table.stride(0),
     )
 
 
 @inline
 def table_of(p: Paged, token: int) -> Pointer:
-    return p.page_table + p.sequence_ids[token] * p.table_width
+    return p.block_table + p.sequence_ids[token] * p.table_width
 
 
 @inline
@@ -66,8 +66,8 @@ def head_of(p: Paged, token: int, head: int) -> Pointer:
 @inline
 def key_at(p: Paged, table: Pointer, head: int, position: int) -> Pointer:
     """The key's first element. The next one is HALF further on."""
-    page, slot = table[position >> p.page_shift], position & ((1 << p.page_shift) - 1)
-    strip = (page * p.kv_heads + head) * p.strips + slot // HALF
+    block, slot = table[position >> p.block_shift], position & ((1 << p.block_shift) - 1)
+    strip = (block * p.kv_heads + head) * p.strips + slot // HALF
     return p.keys + (strip * p.strip_rows * HALF + slot % HALF)
 
 

@@ -1,0 +1,208 @@
+"""The one door to the KV cache. Holders see only a `Lease`, and never a reference count."""
+
+from array import array
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Iterator, KeysView
+from itertools import takewhile
+from typing import NamedTuple
+
+from warmkv.engine.kv.audit import audit_pool
+from warmkv.engine.kv.block import Block, Contents, Lease
+from warmkv.engine.kv.block_pool import BlockPool, Listener
+from warmkv.engine.kv.eviction import EvictionPolicy, LeastRecentlyUsed
+from warmkv.engine.kv.prefixes import CachedPrefixes
+from warmkv.engine.kv.token_chain import TokenChain
+
+NextBlock = tuple[int, int]  # a position in a chain, and the hash there
+
+
+class CacheStats(NamedTuple):
+    """In blocks. The first three make up the pool."""
+
+    free: int
+    cached: int
+    in_use: int
+    evicted: int
+
+
+class KVCacheManager:
+    """It belongs to the scheduler's thread. Others may read `stats`."""
+
+    def __init__(
+        self,
+        num_blocks: int,
+        block_size: int,
+        *,
+        caching: bool = True,
+        eviction: type[EvictionPolicy] = LeastRecentlyUsed,
+    ) -> None:
+        self.num_blocks, self.block_size = num_blocks, block_size
+        self.num_tokens = num_blocks * block_size
+        self.caching = caching
+        self.transfers: set[Lease] = set()  # blocks that are being copied in or out
+        self._pool = BlockPool(num_blocks, eviction())
+
+    @property
+    def available(self) -> int:
+        """The blocks that nobody holds."""
+        return self._pool.available
+
+    @property
+    def hashes(self) -> KeysView[int]:
+        """A live view of the indexed blocks."""
+        return self._pool.index.keys()
+
+    def stats(self) -> CacheStats:
+        free, cached = len(self._pool.free), len(self._pool.cached)
+        return CacheStats(free, cached, self.num_blocks - free - cached, self._pool.evictions)
+
+    def subscribe(self, listener: Listener) -> None:
+        """Have `listener` told of each block that enters or leaves the index. It must be quick."""
+        self._pool.listeners.append(listener)
+
+    def prefixes(self, since: CachedPrefixes | None = None) -> CachedPrefixes:
+        return CachedPrefixes(self._pool, self.block_size, since)
+
+    def match(self, chain: TokenChain, max_blocks: int | None = None) -> int:
+        """How many leading blocks of `chain` are here. Changes nothing."""
+        return len(self._pool.match(chain, max_blocks))
+
+    def allocate(
+        self, chain: TokenChain, *, blocks: int, reusable: int, keep_available: int = 0
+    ) -> Lease | None:
+        """Lease `blocks` blocks, of which up to `reusable` may come from the index.
+
+        All or nothing: when that would leave under `keep_available` blocks, nothing changes.
+        """
+        pool, reusable = self._pool, min(reusable, blocks)
+        # Only blocks that others hold already can be had without making fewer available.
+        shortfall = blocks + keep_available - pool.available
+        if shortfall > reusable or (shortfall > 0 and not self._is_held(chain, shortfall)):
+            return None
+        matched = pool.match(chain, reusable)
+        for block in matched:
+            pool.hold(block)
+        lease = Lease(chain, array("i", [block.id for block in matched]), shared=len(matched))
+        lease.block_ids.extend(pool.take().id for _ in range(blocks - len(matched)))
+        return lease
+
+    def room_after_freeing(
+        self, chain: TokenChain, reusable: int, leases: list[Lease], *, needed: int
+    ) -> Iterator[int]:
+        """How many blocks `chain` could have after each of `leases` had ended, in order.
+
+        Changes nothing. Yields nothing where a quick count shows that `needed` are out of reach.
+        """
+        pool = self._pool
+        matched = {block.id for block in pool.match(chain, reusable) if block.holders}
+        room, ended = pool.available + len(matched), Counter[int]()
+        if room + sum(len(lease.block_ids) for lease in leases) < needed:
+            return
+        for lease in leases:
+            ended.update(lease.block_ids)
+            own = (it for it in lease.block_ids if ended[it] == pool.blocks[it].holders)
+            room += sum(block_id not in matched for block_id in own)
+            yield room
+
+    def grow(self, lease: Lease) -> bool:
+        """Add one block to `lease`, if there is one."""
+        if not self.available:
+            return False
+        lease.block_ids.append(self._pool.take().id)
+        return True
+
+    def commit(self, lease: Lease, written_tokens: int) -> None:
+        """Index the whole blocks among the first `written_tokens`, whose KV is now written."""
+        pool, chain, block_ids = self._pool, lease.chain, lease.block_ids
+        while self.caching and lease.shared < written_tokens // self.block_size:
+            position = lease.shared
+            parent = pool.blocks[block_ids[position - 1]] if position else chain.namespace
+            contents = Contents(chain.hashes[position], chain.block_bytes(position), parent)
+            own, twin = pool.blocks[block_ids[position]], pool.index.get(contents.hash)
+            if twin is None:
+                pool.remember(own, contents)
+            elif twin.contents == contents:
+                # Keeping one copy keeps the index a tree, and frees a block.
+                pool.hold(twin)
+                pool.drop(own)
+                block_ids[position] = twin.id
+            else:
+                return  # a hash collision: this block and those after it stay private
+            lease.shared += 1
+
+    def next_to_commit(self, lease: Lease) -> NextBlock | None:
+        """A new block whose tokens `lease` knows, but has yet to commit."""
+        position, hashes = lease.shared, lease.chain.hashes
+        if position < len(hashes) and self.caching and hashes[position] not in self._pool.index:
+            return position, hashes[position]
+        return None
+
+    def trim(self, lease: Lease, blocks: int = 0, *, discard: bool = False) -> None:
+        """Give back all but the first `blocks`, tail first. Trimming to none ends a lease.
+
+        With `discard`, also forget those of them that nobody builds on.
+        """
+        pool = self._pool
+        while len(lease.block_ids) > blocks:
+            block = pool.blocks[lease.block_ids.pop()]
+            if discard and block.holders == 1 and block.children == 0:
+                pool.forget(block)
+            pool.drop(block)
+        lease.shared = min(lease.shared, blocks)
+
+    def begin_export(self, chain: TokenChain) -> Lease:
+        """Pin the cached prefix of `chain`, which may be empty, so that it can be copied out."""
+        blocks = self.match(chain)
+        lease = self.allocate(chain, blocks=blocks, reusable=blocks)
+        assert lease is not None, "blocks that are already there need no room"
+        self.transfers.add(lease)
+        return lease
+
+    def begin_import(self, chain: TokenChain, start: int, keep_available: int) -> Lease | None:
+        """Lease the whole blocks of `chain`. The caller writes the unshared ones.
+
+        It has those from `start` on. Without the ones before, or without room, nothing changes.
+        """
+        if self.match(chain, start) < start:
+            return None
+        blocks = len(chain.hashes)
+        lease = self.allocate(chain, blocks=blocks, reusable=blocks, keep_available=keep_available)
+        if lease is not None:
+            self.transfers.add(lease)
+        return lease
+
+    def end_transfer(self, lease: Lease, *, written: bool = False) -> None:
+        """Give back a transfer's blocks, and cache those of an import that was `written`.
+
+        The copy must be over: from here on the blocks may be another request's.
+        """
+        self.transfers.remove(lease)
+        if written:
+            self.commit(lease, len(lease.block_ids) * self.block_size)
+        self.trim(lease)
+
+    def refresh(self, chains: Iterable[TokenChain]) -> None:
+        """Count what is here of `chains` as just used, the first of them most recently.
+
+        Transfers move the hottest prefix first, which would otherwise leave it the oldest.
+        """
+        pool = self._pool
+        ranked: dict[Block, None] = {}  # parents before their children
+        for chain in chains:
+            if held := bisect_left(chain.hashes, True, key=lambda it: it not in pool.index):
+                end = pool.index[chain.hashes[held - 1]]
+                new = list(takewhile(lambda it: it not in ranked, end.lineage()))
+                ranked.update(dict.fromkeys(reversed(new)))
+        for block in reversed(ranked):
+            pool.hold(block)
+            pool.drop(block)
+
+    def audit(self, running: Iterable[Lease], window: range | None = None) -> None:
+        """Raise `AuditError` unless the pool is as `running` and the transfers imply."""
+        audit_pool(self._pool, [*running, *self.transfers], window)
+
+    def _is_held(self, chain: TokenChain, blocks: int) -> bool:
+        """Whether `chain`'s first `blocks` are in use. A refusal, asked for each step, is O(1)."""
+        last = self._pool.index.get(chain.hashes[blocks - 1])
+        return last is not None and last.holders > 0 and self.match(chain, blocks) == blocks

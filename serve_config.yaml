@@ -21,10 +21,11 @@ controller_options:
       RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824"
       # A frozen replica's streams move on at once, without waiting for it to drain.
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      # Serve calls what Ray has deprecated.
+      PYTHONWARNINGS: "ignore::DeprecationWarning"
 
 logging_config:
   enable_access_log: false
-  log_level: WARNING  # of Ray Serve's own lines
 
 applications:
   - name: warmkv

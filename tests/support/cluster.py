@@ -65,6 +65,11 @@ def ray_environment():
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_worker_niceness": "0",  # or any other work on the machine starves the replicas
+            # Work that no test looks at.
+            "RAY_enable_worker_prestart": "0",
+            "RAY_task_events_report_interval_ms": "0",
+            "RAY_event_stats": "0",
+            "REPORTER_UPDATE_INTERVAL_MS": "600000",
         }
 
 
@@ -192,7 +197,6 @@ def serve_run(*, variables=None, wait=True, **settings):
     def command(port, home):
         config = yaml.safe_load((ROOT / "serve_config.yaml").read_text())
         config["http_options"]["port"] = port
-        config["logging_config"]["log_level"] = "INFO"  # for `engine_pids`
         config["applications"][0]["args"] |= settings
         (home / "serve_config.yaml").write_text(yaml.safe_dump(config))
         return [BIN / "serve", "run", "serve_config.yaml"]

@@ -32,7 +32,7 @@ _PRIVATE_CLUSTER = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps the node on 127.0.0.1
     "RAY_worker_niceness": "0",  # by default, any other busy process starves the replicas
     "RAY_SERVE_LOG_TO_STDERR": "0",  # Serve's own lines go only to its files
-    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve calls what Ray has deprecated
+    "RAY_enable_worker_prestart": "0",  # Serve would use none of those workers
     # Without Ray's dashboard nobody reads these, and they take time from the kernels.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",

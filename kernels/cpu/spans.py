@@ -1,4 +1,4 @@
-"""How paged causal attention divides its work, in every arithmetic. KVBlocks are read in place.
+"""How paged causal attention divides its work, in every arithmetic. Blocks are read in place.
 
 A task is one KV head for a range of the batch's tokens, and its rows are those tokens' query heads.
 Neighbouring rows that read the same blocks share each load of a key or a value: the heads of a

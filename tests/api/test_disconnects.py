@@ -8,7 +8,9 @@ from tests.support.api import DEADLINE_S, ScriptedFleet, wait_until
 from tests.support.engines import assert_clean, make_request
 from tests.support.stand_in import stand_in_engine
 from warmkv.deployments.api import response
+from warmkv.deployments.api.contract import Delivery
 from warmkv.deployments.api.local_fleet import LocalFleet
+from warmkv.engine.frontend.async_engine import AsyncEngine
 from warmkv.engine.scheduler.request import Update
 
 VOCAB_SIZE = 300
@@ -48,7 +50,7 @@ def test_a_disconnect_stops_the_work_within_two_steps(serve_tiny, log_lines, pha
     engine = stand_in_engine(2**12, 16, vocab_size=VOCAB_SIZE, max_sequences=slots)
     pause = Pause(engine, PHASES[phase])
     limits = engine.scheduler.limits
-    with serve_tiny(lambda: LocalFleet(engine, None), limits=limits) as api:
+    with serve_tiny(lambda: LocalFleet(AsyncEngine(engine, None)), limits=limits) as api:
         loop, blocker = api.fleet.engine.loop, make_request([1], max_tokens=None, tenant="other")
         if phase == "queued":
             loop.call(lambda engine: engine.scheduler.add(blocker)).result()
@@ -70,7 +72,7 @@ class EndlessFleet(ScriptedFleet):
         self.open_streams += 1
         try:
             while True:
-                yield [Update(request.id, 0, 8)] * 1000
+                yield Delivery("endless", [Update(request.id, 0, 8)] * 1000)
         finally:
             self.open_streams -= 1
 

@@ -232,7 +232,7 @@ def benchmark(run: Run, settings: EngineSettings, ceilings: Ceilings) -> None:
     kernels = SwitchableKernels(devices.CUDA, dtype, flash=flash, exact=run.exact)
     weights, start = RandomWeights(run.spec, run.bits), time.perf_counter()
     loaded = load_engine(settings, run.spec, kernels=kernels, weights=weights)
-    print(f"\n{run.spec.checkpoint.name}, {run.bits}-bit weights, on {loaded.device_name}")
+    print(f"\n{run.spec.checkpoint.name}, {run.bits}-bit weights, on {loaded.device.name}")
     print(f"Started in {time.perf_counter() - start:.0f} s; each kernel agrees with the reference.")
     most = loaded.engine.scheduler.max_sequences
     for batch in sorted({1, min(3, most), min(70, most)}):

@@ -78,9 +78,14 @@ def main() -> None:
         router.place("request", route, route.ranked[0], now=0)
         router.forget("request")
 
+    def report_a_change() -> None:
+        new = TokenChain(tokens(BLOCK_SIZE), BLOCK_SIZE)
+        pool.end_transfer(pool.begin_import(new, 0, 0), written=True)
+        reporter.report()
+
     show(f"Route {PROMPT_TOKENS:,} tokens over {REPLICAS} replicas", decide, 1000)
     show("Hash that prompt", lambda: TokenChain(prompt, BLOCK_SIZE), 200)
-    show(f"Make a report ({len(pickle.dumps(report)):,} bytes)", reporter.report, 100)
+    show(f"Make a report ({len(pickle.dumps(report)):,} bytes)", report_a_change, 100)
     show("Snapshot the prefixes for a hand-off", pool.prefixes, 40)
 
 

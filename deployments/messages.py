@@ -25,7 +25,7 @@ class Profile(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A request on its way to a replica, through Serve. All that follow use the side channel."""
+    """A request on its way to a replica, through Serve. Other messages use the side channel."""
 
     request: Request
     ingress: str  # the address to which tokens go

@@ -36,8 +36,7 @@ class SideChannel:
 
     def __init__(self) -> None:
         self.address = own_address()
-        self._handlers: dict[type, Callable[[Any], Any]]
-        self._handlers = {_Asked: self._on_question, _Answered: self._on_answer}
+        self._handlers: dict[type, Any] = {_Asked: self._on_question, _Answered: self._on_answer}
         self._events = asyncio.get_running_loop()
         self._numbers = itertools.count()
         self._questions: dict[int, asyncio.Future[Any]] = {}

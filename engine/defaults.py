@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import os
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -25,7 +26,7 @@ _MEMORY_FILES = [  # in cgroup v2 and in v1: the limit, the usage, and the field
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
 ]
 
-FLASH_ATTN_BLOCK_SIZE = 256  # its blocks must be a multiple of this
+FLASH_ATTN_BLOCK_SIZE = 256  # its block size must be a multiple of this
 MAX_HEAD_SIZE = {"cpu": 256, "cuda": 128}
 
 
@@ -41,6 +42,8 @@ def resolve(settings: S, spec: ModelSpec, device: Literal["cpu", "cuda"]) -> S:
             f"The model's head size is {spec.head_size}; "
             f"on {device} the limit is {MAX_HEAD_SIZE[device]}."
         )
+    if spec.packing and settings.quantization:  # published codes keep 16-bit activations
+        settings = dataclasses.replace(settings, quantization="int8")
     if device == "cuda":
         settings = _resolve_gpu(settings, spec)
     chosen = {name: getattr(settings, name) or value for name, value in _DEFAULTS[device].items()}
@@ -106,13 +109,17 @@ def available_memory_bytes() -> int:
     for limit_file, usage_file, field in _MEMORY_FILES:
         if limit := _cgroup_numbers(limit_file):
             # The container's file cache counts against its limit too, but gives way.
-            usage = dict(line.split() for line in (_CGROUP / usage_file).read_text().splitlines())
-            available = min(available, max(0, limit[0] - int(usage[field])))
+            usage = dict(pairwise(_cgroup_words(usage_file)))  # a sandbox may lack this file
+            available = min(available, max(0, limit[0] - int(usage.get(field, 0))))
     return available
 
 
 def _cgroup_numbers(*names: str) -> list[int]:
     """The numbers in some limit files; none if there is no such limit."""
-    paths = [_CGROUP / name for name in names]
-    words = [word for path in paths if path.exists() for word in path.read_text().split()]
+    words = _cgroup_words(*names)
     return [] if "max" in words or "-1" in words else [int(word) for word in words]
+
+
+def _cgroup_words(*names: str) -> list[str]:
+    paths = [_CGROUP / name for name in names]
+    return [word for path in paths if path.exists() for word in path.read_text().split()]

@@ -8,7 +8,7 @@ from warmkv.engine.kv.block import Lease
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.scheduler.request import Update
 from warmkv.engine.scheduler.scheduler import Scheduler
-from warmkv.engine.scheduler.sequence import Chunk, ChunkResult
+from warmkv.engine.scheduler.sequence import Chunk, ChunkResult, Fault
 
 logger = logging.getLogger(__name__)
 
@@ -102,4 +102,5 @@ def _fail(plan: list[Chunk], error: Exception) -> list[ChunkResult]:
     if isinstance(error, DeviceLostError):
         raise error
     logger.error("A step failed, and with it %d requests.", len(plan), exc_info=error)
-    return [ChunkResult(error=f"The model step failed: {type(error).__name__}.") for _ in plan]
+    message = f"The model step failed: {type(error).__name__}."
+    return [ChunkResult(fault=Fault.STEP, error=message)] * len(plan)

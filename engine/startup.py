@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 
 import torch
+from xxhash import xxh3_64_hexdigest
 
 from warmkv.engine.defaults import context_length, resolve
 from warmkv.engine.engine import Engine
 from warmkv.engine.errors import StartupError
 from warmkv.engine.kv.fingerprint import Fingerprint, kernel_version
 from warmkv.engine.kv.manager import KVCacheManager
-from warmkv.engine.models.decoder import Decoder
+from warmkv.engine.models.decoder import Decoder, rotation_table
 from warmkv.engine.models.loader import CheckpointWeights, WeightSource
 from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.scheduler.request import TokenLimits
@@ -43,6 +44,7 @@ class LoadedEngine:
             quantization=self.settings.quantization,
             kv_format=repr(self.cache.format),
             arithmetic=self.device.arithmetic,
+            rotation=xxh3_64_hexdigest(rotation_table(self.spec, 4096).numpy().tobytes()),
             libraries=", ".join(versions),
             kernels=kernel_version(),
         )

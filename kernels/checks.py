@@ -85,7 +85,8 @@ def gate_case(kernels: Kernels, form: WeightFormat, outputs: int = OUTPUTS) -> l
 def random_weight(form: WeightFormat, outputs: int, inputs: int, dtype: torch.dtype) -> Weight:
     generator = torch.Generator().manual_seed(0)
     if form.scale_dtype is None:
-        return torch.randn(outputs, inputs, generator=generator).div(inputs**0.5).to(dtype)
+        weight = torch.randn(outputs, inputs, generator=generator).div(inputs**0.5).to(dtype)
+        return weight.to(form.dense_dtype or dtype)
     groups = -(-inputs // form.group_size)
     codes, zeros = (
         torch.randint(2**form.bits, (outputs, width), generator=generator, dtype=torch.uint8)

@@ -108,18 +108,12 @@ class Kernels(Protocol):
         """`residual += delta`, then `out = rms_norm(residual)`. `out` may be `delta`."""
 
     def rotate_and_store(
-        self, qkv: Tensor, heads: Heads, rotation: Rotation, blocks: KVBlocks, batch: Batch
+        self, qkv: Tensor, heads: Heads, rotation: Rotation, kv: KVBlocks, batch: Batch
     ) -> None:
         """Rotate queries in place, and write the rotated keys and the values to their blocks."""
 
     def attend(
-        self,
-        out: Tensor,
-        qkv: Tensor,
-        heads: Heads,
-        blocks: KVBlocks,
-        batch: Batch,
-        window: int | None,
+        self, out: Tensor, qkv: Tensor, heads: Heads, kv: KVBlocks, batch: Batch, window: int | None
     ) -> None:
         """Causal attention of the queries in `qkv`, each over its last `window` keys or all."""
 

@@ -53,33 +53,27 @@ class ReferenceKernels:
         out.copy_(_rms_norm(residual.float(), norm))
 
     def rotate_and_store(
-        self, qkv: Tensor, heads: Heads, rotation: Rotation, blocks: KVBlocks, batch: Batch
+        self, qkv: Tensor, heads: Heads, rotation: Rotation, kv: KVBlocks, batch: Batch
     ) -> None:
         query, key, value = _split(qkv, heads)
         angles = rotation.table[batch.positions, None]
-        block = batch.block_table[batch.sequence_ids, batch.positions // blocks.block_size]
-        slot = batch.positions % blocks.block_size
+        block = batch.block_table[batch.sequence_ids, batch.positions // kv.block_size]
+        slot = batch.positions % kv.block_size
         query.copy_(_rotate(query, angles, rotation.query_norm))
-        blocks.keys[block, slot] = _rotate(key, angles, rotation.key_norm).to(blocks.keys.dtype)
-        blocks.values[block, slot] = value.to(blocks.values.dtype)
+        kv.keys[block, slot] = _rotate(key, angles, rotation.key_norm).to(kv.keys.dtype)
+        kv.values[block, slot] = value.to(kv.values.dtype)
 
     def attend(
-        self,
-        out: Tensor,
-        qkv: Tensor,
-        heads: Heads,
-        blocks: KVBlocks,
-        batch: Batch,
-        window: int | None,
+        self, out: Tensor, qkv: Tensor, heads: Heads, kv: KVBlocks, batch: Batch, window: int | None
     ) -> None:
         queries = _split(qkv, heads)[0].float()
         starts = batch.query_starts.tolist()
         for table, start, stop in zip(batch.block_table, starts, starts[1:], strict=False):
             context = torch.arange(int(batch.positions[stop - 1]) + 1, device=self.device)
-            block, slot = table[context // blocks.block_size], context % blocks.block_size
+            block, slot = table[context // kv.block_size], context % kv.block_size
             keys, values = (
                 cache[block, slot].float().repeat_interleave(heads.query // heads.kv, dim=1)
-                for cache in (blocks.keys, blocks.values)
+                for cache in (kv.keys, kv.values)
             )
             scores = torch.einsum("qhd,khd->hqk", queries[start:stop], keys) * heads.size**-0.5
             distance = batch.positions[start:stop, None] - context

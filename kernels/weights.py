@@ -39,11 +39,12 @@ class WeightFormat(NamedTuple):
     scale_dtype: torch.dtype | None  # None for dense weights
     has_bias: bool
     allows_int8_inputs: bool = False
+    dense_dtype: torch.dtype | None = None  # as the weights were read
 
 
 def format_of(weight: Weight, bias: Tensor | None) -> WeightFormat:
     has_bias = bias is not None
     if not isinstance(weight, Quantized):
-        return WeightFormat(16, 0, None, has_bias)
+        return WeightFormat(16, 0, None, has_bias, dense_dtype=weight.dtype)
     scale_dtype, allows_int8 = weight.scales.dtype, weight.allows_int8_inputs
     return WeightFormat(weight.bits, weight.group_size, scale_dtype, has_bias, allows_int8)

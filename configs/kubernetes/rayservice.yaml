@@ -48,6 +48,7 @@ spec:
                 - {name: RAY_SERVE_FREEZE_GC_ON_STARTUP, value: "1"}
                 - {name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "1073741824"}
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
+                - {name: PYTHONWARNINGS, value: "ignore::DeprecationWarning"}
               resources:
                 limits: {cpu: 4, memory: 16Gi}
     workerGroupSpecs:

@@ -17,6 +17,7 @@ controller_options:  # serve_config.yaml gives the reasons
       RAY_SERVE_FREEZE_GC_ON_STARTUP: "1"
       RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824"
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      PYTHONWARNINGS: "ignore::DeprecationWarning"
 
 logging_config:
   enable_access_log: false

@@ -26,4 +26,4 @@ class Fleet(Protocol):
         """
 
     async def check_health(self) -> None:
-        """Raise `UnavailableError` unless requests can be served. Never wakes a replica."""
+        """Raise an error that becomes a 503 unless requests can be served. Wakes no replica."""

@@ -34,8 +34,7 @@ class Generation:
         self._created = int(time.time())
         self._may_be_large = job.choices[0].request.params.logprobs is not None
         # Bounded, so that a slow reader gets merged pieces and not a backlog of small ones.
-        self._ready: asyncio.Queue[tuple[Choice, Piece] | Exception]
-        self._ready = asyncio.Queue(len(job.choices))
+        self._ready = asyncio.Queue[tuple[Choice, Piece] | Exception](len(job.choices))
 
     async def whole(self) -> Json:
         choices = self._job.choices

@@ -39,10 +39,7 @@ class RayFleet:
     def __init__(
         self, settings: ServerSettings, spec: ModelSpec, engine: DeploymentHandle[Any]
     ) -> None:
-        self._may_sleep = settings.min_replicas == 0
-        self._queue_timeout_s = settings.queue_timeout_s
-        self._app = engine.app_name
-        self._handle = engine
+        self._settings, self._app, self._handle = settings, engine.app_name, engine
         self.channel = SideChannel()
         self.placer = Placer(settings, spec, self._share_backlogs, self._announce_departure)
         self.dispatcher = Dispatcher(settings, self.placer, self._generate, self.channel.address)
@@ -66,9 +63,9 @@ class RayFleet:
             raise UnavailableError(str(error)) from error
         if engines and engines.failure:
             raise UnavailableError(f"Replicas cannot start: {engines.failure}")
-        if engines and engines.unplaced_for_s > self._queue_timeout_s:
+        if engines and engines.unplaced_for_s > self._settings.queue_timeout_s:
             raise UnavailableError("No node has a GPU or cores for a replica. See `ray status`.")
-        if not self._may_sleep:
+        if self._settings.min_replicas:
             raise UnavailableError("No replica is ready yet.")
 
     async def _generate(self, attempt: Attempt) -> Exception | None:

@@ -37,7 +37,7 @@ class Placer:
         self._settings = settings
         self._on_growth = on_growth
         self._on_departure = on_departure
-        self.metrics = StreamMetrics(settings)
+        self.metrics = StreamMetrics(settings.block_size)
         self._block_size = settings.block_size
         self._spec = spec
         self._router = Router()
@@ -88,15 +88,18 @@ class Placer:
             return []
         self._router.forget(request.id)  # Serve asks again when no replica accepted
         chain = TokenChain(request.known_tokens(), self._block_size, request.namespace)
-        route = self._router.route(chain, request.reusable_blocks(self._block_size), reports, now)
+        is_caching = self._settings.enable_prefix_caching
+        reusable = request.reusable_blocks(self._block_size) if is_caching else 0
+        route = self._router.route(chain, reusable, reports, now)
         # A replica from which the request was withdrawn comes last, and may still send its prefix.
         route.ranked.sort(key=lambda address: address == attempt.avoid)
         best = route.ranked[0]
         self._router.place(request.id, route, best, now)
-        limits = pull_limits(self._settings, self.profiles[best].kv_bytes_per_token)
-        attempt.pull = plan_pull(route, best, limits)
+        profile, holder = self.profiles[best], self.profiles[route.holder]
+        pull = plan_pull(route, best, pull_limits(self._settings, profile.kv_bytes_per_token))
+        attempt.pull = pull if profile.fingerprint == holder.fingerprint else None
         if not request.output:
-            attempt.forecast = self.metrics.forecast(request, route, attempt.pull)
+            attempt.forecast = self.metrics.forecast(route, attempt.pull)
         return route.ranked
 
     def confirm(self, attempt: Attempt, cached_tokens: int) -> None:

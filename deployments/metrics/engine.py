@@ -33,7 +33,7 @@ class EngineMetrics:
         self._batch_size.observe(len(plan))
         self._computed.inc(sum([chunk.stop - chunk.start for chunk in plan]))
         self._sampled.inc(sum([chunk.samples for chunk in plan]))
-        for sequence in [chunk.sequence for chunk in plan if chunk.is_first]:
+        for sequence in [chunk.sequence for chunk in plan if chunk.starts_sequence]:
             self._queue_s.observe(max(0, time.monotonic() - seconds - sequence.request.arrived_at))
             self._queries.inc(len(sequence.request.prompt))
             self._hits.inc(sequence.cached_tokens)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from math import inf
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
@@ -23,13 +23,10 @@ class Instruments:
     def collect(self) -> list[Metric]:
         return list(self._registry.collect())
 
-    def counter(self, name: str, description: str) -> Counter:
-        return Counter(PREFIX + name, description, registry=self._registry)
-
-    def counters(self, name: str, description: str, label: str, values: Iterable[str]) -> Counter:
-        """Each value starts at 0, or Prometheus would not see its first increase."""
-        counter = Counter(PREFIX + name, description, [label], registry=self._registry)
-        for value in values:
+    def counter(self, name: str, description: str, **labels: Iterable[str]) -> Counter:
+        """With one label, each value starts at 0, or Prometheus would miss its first increase."""
+        counter = Counter(PREFIX + name, description, labels, registry=self._registry)
+        for value in chain(*labels.values()):
             counter.labels(value)
         return counter
 

@@ -14,11 +14,11 @@ FINISH_REASONS = ("stop", "length", "tool_calls", "abort", "error")
 class RequestMetrics:
     def __init__(self) -> None:
         self._instruments = make = Instruments()
-        self._responses = make.counters(
-            "http_responses", "Ended HTTP requests. 499: the client left.", "status", STATUSES
+        self._responses = make.counter(
+            "http_responses", "Ended HTTP requests. 499: the client left.", status=STATUSES
         )
-        self._finished = make.counters(
-            "request_success", "Ended choices.", "finished_reason", FINISH_REASONS
+        self._finished = make.counter(
+            "request_success", "Ended choices.", finished_reason=FINISH_REASONS
         )
         self._prompt = make.counter("prompt_tokens", "The sum of usage.prompt_tokens.")
         self._cached = make.counter("prompt_tokens_cached", "The sum of usage's cached_tokens.")

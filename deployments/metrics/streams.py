@@ -14,7 +14,6 @@ from warmkv.deployments.routing.routing import Route
 from warmkv.deployments.routing.transfers import Pull
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.scheduler.request import Request
-from warmkv.engine.settings import EngineSettings
 
 DECISIONS = ("no_prefix", "to_prefix", "pull_prefix", "away_from_prefix")
 MISS_CAUSES = ("never_seen", "evicted", "other_replica")
@@ -33,31 +32,24 @@ class Forecast(NamedTuple):
 
 
 class StreamMetrics:
-    def __init__(self, settings: EngineSettings) -> None:
-        assert settings.block_size
-        self._block_size = settings.block_size
-        self._is_caching = settings.enable_prefix_caching
+    def __init__(self, block_size: int) -> None:
+        self._block_size = block_size
         self.history = PrefixHistory()
         self._instruments = make = Instruments()
         self._token_s = make.weighted_histogram(
             "inter_token_latency_seconds", "From one token of a choice to the next.", TOKEN_SECONDS
         )
-        self._decisions = make.counters(
-            "router_decisions", "Where choices were sent.", "decision", DECISIONS
+        self._decisions = make.counter(
+            "router_decisions", "Where choices were sent.", decision=DECISIONS
         )
         self._predicted = make.counter("router_predicted_hit_tokens", "Hits that were expected.")
         self._real = make.counter("router_real_hit_tokens", "Hits that the same choices had.")
-        self._missed = make.counters(
-            "prefix_cache_missed_tokens",
-            "Reusable tokens that were computed.",
-            "cause",
-            MISS_CAUSES,
+        self._missed = make.counter(
+            "prefix_cache_missed_tokens", "Reusable tokens that were computed.", cause=MISS_CAUSES
         )
 
-    def forecast(self, request: Request, route: Route, pull: Pull | None) -> Forecast:
-        reusable_blocks = request.reusable_blocks(self._block_size) if self._is_caching else 0
-        reusable = reusable_blocks * self._block_size
-        here, *others = (min(route.cached_tokens[name], reusable) for name in route.ranked)
+    def forecast(self, route: Route, pull: Pull | None) -> Forecast:
+        here, *others = (route.cached_tokens[name] for name in route.ranked)
         elsewhere = max(others, default=0)
         if here >= elsewhere:
             decision = "to_prefix" if here else "no_prefix"
@@ -65,8 +57,8 @@ class StreamMetrics:
             decision, here = "pull_prefix", pull.tokens
         else:
             decision = "away_from_prefix"
-        seen = self.history.known_blocks(route.chain.hashes[:reusable_blocks]) * self._block_size
-        return Forecast(decision, here, elsewhere, seen, reusable)
+        seen = self.history.known_blocks(route.chain.hashes[: route.reusable]) * self._block_size
+        return Forecast(decision, here, elsewhere, seen, route.reusable * self._block_size)
 
     def judge(self, forecast: Forecast, hit: int) -> None:
         self._decisions.labels(forecast.decision).inc()

@@ -67,9 +67,10 @@ class BlockCopier:
         tokens = chain.tokens[: batch.stop * chain.block_size]
         prefix = TokenChain(tokens, chain.block_size, chain.namespace)
         # All that may fail comes before the lease, for which the pool evicts.
-        form, blocks = self._cache.format, batch.stop - batch.start
+        cache, form = self._cache, self._cache.format
+        blocks = form.layers, batch.stop - batch.start
         keys, values = (
-            torch.tensor(array).view(form.dtype).view(form.layers, blocks, *shape)
+            cache.upload(torch.tensor(array).view(form.dtype).view(*blocks, *shape))
             for array, shape in ((batch.keys, form.key_shape), (batch.values, form.value_shape))
         )
         lease = self.loop.call(lambda engine: engine.begin_import(prefix, batch.start)).result()
@@ -78,7 +79,7 @@ class BlockCopier:
         written = False
         try:
             known = lease.shared - batch.start  # computed here in the meantime
-            self._cache.write(lease.block_ids[lease.shared :], keys[:, known:], values[:, known:])
+            cache.write(lease.block_ids[lease.shared :], keys[:, known:], values[:, known:])
             written = True
             return written
         finally:

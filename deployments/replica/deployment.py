@@ -34,7 +34,6 @@ from warmkv.deployments.side_channel import SideChannel
 from warmkv.engine import errors
 from warmkv.engine.frontend.async_engine import AsyncEngine
 from warmkv.engine.frontend.grammar import GrammarCompiler
-from warmkv.engine.frontend.step_loop import STUCK_AFTER_S
 from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.scheduler.sequence import Chunk
 from warmkv.gc_pause import collector_paused
@@ -52,7 +51,6 @@ REFUSALS = (errors.RequestError, errors.OverloadedError, errors.WithdrawnError)
 class Replica:
     """Serve sends traffic only after `__init__` has returned."""
 
-    stuck_after_s = STUCK_AFTER_S
     _is_serving = _has_reported_audit = False
     _early_hand_off: asyncio.Task[None] | None = None
     _pressure = 0.0  # by the signals that the autoscaler last received
@@ -69,10 +67,8 @@ class Replica:
         except errors.StartupError as error:
             logger.error("This replica cannot start. %s", error)
             raise
-        fingerprint, scheduler = (
-            await asyncio.to_thread(loaded.fingerprint),
-            loaded.engine.scheduler,
-        )
+        fingerprint = await asyncio.to_thread(loaded.fingerprint)
+        scheduler = loaded.engine.scheduler
         self._app, self._device_name = serve.get_replica_context().app_name, loaded.device.name
         self._target_ttft_s = settings.target_ttft_s
         self._reporter = Reporter(scheduler, time.monotonic())
@@ -84,7 +80,6 @@ class Replica:
             queue_timeout_s=settings.queue_timeout_s,
             on_add=self._reporter.acknowledge,
             on_step=self._observe,
-            stuck_after_s=self.stuck_after_s,
         )
         copier = BlockCopier(self.engine.loop, loaded.cache)
         self.profile = Profile(fingerprint, scheduler.limits.max_model_len, copier.bytes_per_token)
@@ -113,10 +108,13 @@ class Replica:
         request = dataclasses.replace(call.request, arrived_at=time.monotonic())
         try:
             await self.transfers.prepare(request, call.pull)
-            async with contextlib.aclosing(self.engine.stream(request)) as stream:
+            async with contextlib.aclosing(self.engine.stream(request, call.ingress)) as stream:
                 async for updates in stream:
                     await self._outbox.send(call.ingress, updates)
-        except (*REFUSALS, errors.EngineFailedError, ChannelError) as error:
+        except ChannelError as error:
+            self.engine.abandon(call.ingress, error)
+            return error
+        except (*REFUSALS, errors.EngineFailedError) as error:
             return error
         except Exception:
             # To the ingress, a raised error would mean a lost replica, and others would suffer.

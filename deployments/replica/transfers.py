@@ -23,11 +23,7 @@ from warmkv.deployments.routing.transfer_limits import (
     WARM_START_DEADLINE_S,
     bulk_limits,
 )
-from warmkv.deployments.routing.transfers import (
-    Pull,
-    plan_hand_off,
-    plan_warm_start,
-)
+from warmkv.deployments.routing.transfers import Pull, plan_hand_off, plan_warm_start
 from warmkv.deployments.settings import ServerSettings
 from warmkv.deployments.side_channel import SideChannel
 from warmkv.engine.kv.fingerprint import Fingerprint
@@ -98,7 +94,7 @@ class Transfers:
 
     async def prepare(self, request: Request, pull: Pull | None) -> None:
         """Fetch what the router suggests, or wait for a pull that brings the same prefix."""
-        if not (pull or self._pulls):
+        if not (pull or self._pulls) or request.scores_prompt:
             return
         tokens = request.known_tokens()
         coming = [

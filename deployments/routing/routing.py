@@ -35,6 +35,7 @@ MAX_TEMPLATE_BLOCKS_KEPT = 4096
 @dataclass(frozen=True, slots=True)
 class Route:
     chain: TokenChain
+    reusable: int  # how many of its blocks can be hits
     ranked: list[str]  # every replica, best first
     cached_tokens: dict[str, int]  # the predicted hit on each
     rates: Rates  # the fleet's
@@ -59,9 +60,7 @@ class Router:
 
     def __init__(self, seed: int | None = None) -> None:
         self._random = Random(seed)
-        self._placements: OrderedDict[int, Placement] = (
-            OrderedDict()
-        )  # by request hash, oldest first
+        self._placements = OrderedDict[int, Placement]()  # by request hash, oldest first
         # Equal costs go by turns. Newcomers stand first, in an order that differs between routers.
         self._turns: dict[str, float] = {}
         self._placed = 0
@@ -71,10 +70,7 @@ class Router:
     def route(
         self, chain: TokenChain, reusable: int, reports: Mapping[str, Report | None], now: float
     ) -> Route:
-        """Rank the replicas in `reports`, and forget all others. None: no report has come yet.
-
-        Only the chain's first `reusable` blocks can be hits.
-        """
+        """Rank the replicas in `reports`, and forget all others. None: no report has come yet."""
         self._turns = {name: self._turns.get(name) or -self._random.random() for name in reports}
         placements = self._unreported_placements(reports, now)
         rates = _fleet_rates(reports)
@@ -88,7 +84,7 @@ class Router:
             own_s = rates.prefill_s(max(cached, negligible), length)
             cost_s = RECOMPUTE_WEIGHT * own_s + _load_s(report, placements[name], rates)
             cached_tokens[name], order[name] = cached, (cost_s, self._turns[name])
-        return Route(chain, sorted(order, key=order.__getitem__), cached_tokens, rates)
+        return Route(chain, reusable, sorted(order, key=order.__getitem__), cached_tokens, rates)
 
     def place(self, request_id: str, route: Route, replica: str, now: float) -> None:
         """Remember where a request went. If it is placed again, only the new place counts."""

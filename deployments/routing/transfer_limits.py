@@ -1,6 +1,7 @@
 """How much KV may move, and for how long."""
 
 import math
+from dataclasses import replace
 
 from warmkv.deployments.routing.transfers import TransferLimits
 from warmkv.deployments.settings import ServerSettings
@@ -30,10 +31,5 @@ def pull_limits(settings: ServerSettings, bytes_per_token: int) -> TransferLimit
 
 def bulk_limits(settings: ServerSettings, bytes_per_token: int) -> TransferLimits:
     """A hand-off or warm start assumes no rate. It moves the best first, until its deadline."""
-    return TransferLimits(
-        bytes_per_token=bytes_per_token,
-        bytes_per_s=math.inf,
-        latency_s=0,
-        max_bytes=int(settings.transfer_max_gb * 1e9),
-        max_s=math.inf,
-    )
+    limits = pull_limits(settings, bytes_per_token)
+    return replace(limits, bytes_per_s=math.inf, latency_s=0, max_s=math.inf)

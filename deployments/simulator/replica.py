@@ -79,11 +79,9 @@ class Replica:
 
     def store(self, chain: TokenChain, tokens: int) -> None:
         """Cache the first `tokens` of `chain` as just used, room allowing."""
-        kv, blocks = self.kv, tokens // chain.block_size
-        running = len(self.scheduler.running)
-        if lease := kv.allocate(chain, blocks=blocks, reusable=blocks, keep_available=running):
-            kv.commit(lease, tokens)
-            kv.trim(lease)
+        prefix = TokenChain(chain.tokens[:tokens], chain.block_size, chain.namespace)
+        if lease := self.kv.begin_import(prefix, 0, keep_available=len(self.scheduler.running)):
+            self.kv.end_transfer(lease, written=True)
 
     def keep_reporting(self) -> None:
         """Report after each period, until there is nothing new to tell."""

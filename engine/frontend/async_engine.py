@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from warmkv.engine.engine import Engine
 from warmkv.engine.errors import OverloadedError, WithdrawnError
-from warmkv.engine.frontend.step_loop import STUCK_AFTER_S, EngineLoop
+from warmkv.engine.frontend.step_loop import EngineLoop
 from warmkv.engine.frontend.tenant_threads import TenantThreads
 from warmkv.engine.scheduler.request import Request, Update
 from warmkv.engine.scheduler.scheduler import Scheduler
@@ -20,6 +20,7 @@ HOLD_SHARE = 0.95  # of the interval; the timer and the way to the client take t
 
 @dataclass(slots=True)
 class _Stream:
+    reader: str
     held: list[Update] = field(default_factory=list)  # at most the request's answer
     error: Exception | None = None
     is_due: asyncio.Event = field(default_factory=asyncio.Event)
@@ -41,7 +42,6 @@ class AsyncEngine:
         queue_timeout_s: float | None = None,
         on_add: Callable[[str], None] = lambda request_id: None,
         on_step: Callable[[list[Chunk], float], None] = lambda plan, seconds: None,
-        stuck_after_s: float = STUCK_AFTER_S,
     ) -> None:
         self._compile_grammar, self._threads = compile_grammar, TenantThreads()
         self._hold_s, self._queue_timeout_s = HOLD_SHARE * interval_s, queue_timeout_s
@@ -52,11 +52,11 @@ class AsyncEngine:
         self._steps: deque[list[Update]] = deque()
         self._timer_is_set = False
         self._stepped_at = time.monotonic()
-        self.loop = EngineLoop(engine, self._deliver, self._on_failure, on_step, stuck_after_s)
+        self.loop = EngineLoop(engine, self._deliver, self._on_failure, on_step)
 
-    async def stream(self, request: Request) -> AsyncGenerator[list[Update], None]:
+    async def stream(self, request: Request, reader: str = "") -> AsyncGenerator[list[Update]]:
         """Yield the request's updates, one or more at a time. Closing the stream aborts it."""
-        stream = self._streams[request.id] = _Stream()
+        stream = self._streams[request.id] = _Stream(reader)
         try:
             await self._add(request)
             await self._wait_in_queue(request, stream)
@@ -80,6 +80,10 @@ class AsyncEngine:
             return [it.request.id for it in sequences if not it.has_started]
 
         self._fail(await self.loop.run(select), WithdrawnError())
+
+    def abandon(self, reader: str, error: Exception) -> None:
+        """End all streams of a reader that has gone, so that none is computed in vain."""
+        self._fail([key for key, it in self._streams.items() if it.reader == reader], error)
 
     async def _add(self, request: Request) -> None:
         constraint, grammar, tenant = None, request.grammar, request.tenant

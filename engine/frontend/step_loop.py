@@ -40,16 +40,13 @@ class EngineLoop:
         deliver: Callable[[list[Update]], None],
         on_failure: Callable[[EngineFailedError], None],
         observe: Callable[[list[Chunk], float], None] = lambda plan, seconds: None,
-        stuck_after_s: float = STUCK_AFTER_S,
     ) -> None:
         self._engine = engine
         self._deliver = deliver
         self._on_failure = on_failure
         self._observe = observe
-        self._stuck_after_s = stuck_after_s
-        # Its length is bounded by the callers, each of which awaits its call.
-        self._calls: queue.SimpleQueue[tuple[Callable[[Engine], Any], Future[Any]]]
-        self._calls = queue.SimpleQueue()
+        # A request or a transfer has only a few calls here at a time, which bounds its length.
+        self._calls = queue.SimpleQueue[tuple[Callable[[Engine], Any], Future[Any]]]()
         self._ending = threading.Lock()  # no call joins the queue once the loop has ended
         self._failure: EngineFailedError | None = None
         self._busy_since: float | None = None  # the last progress; None while there is no work
@@ -78,14 +75,14 @@ class EngineLoop:
     def check_health(self) -> None:
         """Raise if the loop has ended. A stuck one ends here, so that nobody waits on it."""
         busy_since = self._busy_since
-        if busy_since is not None and time.monotonic() - busy_since > self._stuck_after_s:
-            self._end(EngineFailedError(f"The engine was stuck for {self._stuck_after_s:g} s."))
+        if busy_since is not None and time.monotonic() - busy_since > STUCK_AFTER_S:
+            self._end(EngineFailedError(f"The engine was stuck for {STUCK_AFTER_S:g} s."))
         if self._failure:
             raise self._failure
 
     def close(self) -> None:
         self.call(lambda _: self._end(EngineFailedError("The engine was closed.")))
-        self._thread.join(self._stuck_after_s)
+        self._thread.join(STUCK_AFTER_S)
 
     def _run(self) -> None:
         try:

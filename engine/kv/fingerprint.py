@@ -23,6 +23,7 @@ class Fingerprint:
     quantization: str | None
     kv_format: str
     arithmetic: str  # the CPU's or the GPU's
+    rotation: str  # a digest of RoPE's table, whose last bits depend on the CPU that computes it
     libraries: str  # with their versions
     kernels: str
 

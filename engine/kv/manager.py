@@ -88,21 +88,20 @@ class KVCacheManager:
         return lease
 
     def room_after_freeing(
-        self, chain: TokenChain, reusable: int, leases: list[Lease], *, needed: int
+        self, chain: TokenChain, reusable: int, leases: list[Lease]
     ) -> Iterator[int]:
-        """How many blocks `chain` could have after each of `leases` had ended, in order.
-
-        Changes nothing. Yields nothing where a quick count shows that `needed` are out of reach.
-        """
+        """How many blocks `chain` could have after each of `leases` had ended. Changes nothing."""
         pool = self._pool
         matched = {block.id for block in pool.match(chain, reusable) if block.holders}
         room, ended = pool.available + len(matched), Counter[int]()
-        if room + sum(len(lease.block_ids) for lease in leases) < needed:
-            return
         for lease in leases:
-            ended.update(lease.block_ids)
-            own = (it for it in lease.block_ids if ended[it] == pool.blocks[it].holders)
-            room += sum(block_id not in matched for block_id in own)
+            holders = 1
+            # A block's holders hold its parent too, so this stops at the first that stays in use.
+            for block_id in reversed(lease.block_ids):
+                ended[block_id] += holders
+                if ended[block_id] < (holders := pool.blocks[block_id].holders):
+                    break
+                room += block_id not in matched
             yield room
 
     def grow(self, lease: Lease) -> bool:
@@ -203,6 +202,6 @@ class KVCacheManager:
         audit_pool(self._pool, [*running, *self.transfers], window)
 
     def _is_held(self, chain: TokenChain, blocks: int) -> bool:
-        """Whether `chain`'s first `blocks` are in use. A refusal, asked for each step, is O(1)."""
+        """Whether `chain`'s first `blocks` are in use. As a rule, a no takes one lookup."""
         last = self._pool.index.get(chain.hashes[blocks - 1])
         return last is not None and last.holders > 0 and self.match(chain, blocks) == blocks

@@ -11,8 +11,6 @@ from xxhash import xxh3_64_intdigest
 class TokenChain:
     """`hashes[i]` stands for the namespace and every token up to the end of whole block `i`."""
 
-    __slots__ = ("block_size", "hashes", "namespace", "tokens")
-
     def __init__(self, tokens: Iterable[int], block_size: int, namespace: str = "") -> None:
         self.tokens = array("i", tokens)
         self.block_size = block_size

@@ -54,7 +54,7 @@ class Decoder:
         if not spec.tied_embeddings:
             self.head = kernels.linear(weights.matrix({HEAD: spec.vocab_size}, hidden))
         positions = min(max_positions or spec.context_limit, spec.context_limit)
-        table = _rotation_table(spec, positions).to(kernels.device)
+        table = rotation_table(spec, positions).to(kernels.device)
         self.layers = [self._load_layer(weights, index, table) for index in range(spec.layers)]
         self.final_norm = self._load_norm(weights, "model.norm", hidden)
 
@@ -120,7 +120,7 @@ class Decoder:
         )
 
 
-def _rotation_table(spec: ModelSpec, positions: int) -> Tensor:
+def rotation_table(spec: ModelSpec, positions: int) -> Tensor:
     """Computed in float32, as in training: more exact angles would be further from the model's."""
     exponents = torch.arange(0, spec.head_size, 2).float() / spec.head_size
     frequencies = 1 / spec.rope_theta**exponents

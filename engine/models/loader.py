@@ -51,7 +51,8 @@ class CheckpointWeights:
         if next(self._handed_out) % _MATRICES_PER_TRIM == 0:
             _return_freed_memory()
         parts = [self._read(name, size, inputs) for name, size in outputs.items()]
-        if len({format_of(part, None)._replace(scale_dtype=None) for part in parts}) > 1:
+        formats = (format_of(part, None) for part in parts)
+        if len({form._replace(scale_dtype=None, dense_dtype=None) for form in formats}) > 1:
             raise StartupError(
                 f"{', '.join(outputs)} are multiplied as one, so all or none must be quantized."
             )

@@ -20,7 +20,7 @@ from warmkv.engine.errors import RequestError
 from warmkv.engine.kv.block import Lease
 from warmkv.engine.kv.manager import KVCacheManager, NextBlock
 from warmkv.engine.scheduler.request import FinishReason, Request, TokenLimits, Update
-from warmkv.engine.scheduler.sequence import Chunk, ChunkResult, Constraint, Sequence
+from warmkv.engine.scheduler.sequence import Chunk, ChunkResult, Constraint, Fault, Sequence
 from warmkv.engine.scheduler.waiting_queue import WaitingQueue
 
 MAX_REFUSALS = 8  # tenants whose first sequence does not fit, before a step stops looking
@@ -74,7 +74,7 @@ class Scheduler:
         plan += _share_budget(prefilling, budget, tokens_to_an_answer)
         for chunk in plan:
             if not chunk.sequence.has_started:
-                chunk.sequence.has_started = chunk.is_first = True
+                chunk.sequence.has_started = chunk.starts_sequence = True
         return plan
 
     def commit(self, plan: list[Chunk], results: list[ChunkResult]) -> list[Update]:
@@ -126,8 +126,7 @@ class Scheduler:
         if not (candidates := self._giving_way_to(sequence)):
             return []
         blocks, leases = self._blocks_of(sequence), [self.running[it] for it in candidates]
-        chain, reusable = sequence.chain, sequence.reusable_blocks
-        rooms = self.kv.room_after_freeing(chain, reusable, leases, needed=blocks)
+        rooms = self.kv.room_after_freeing(sequence.chain, sequence.reusable_blocks, leases)
         for count, room in enumerate(rooms, start=1):
             if room >= blocks + len(self.running) - count:
                 return candidates[:count]
@@ -232,15 +231,14 @@ class Scheduler:
 
     def _advance(self, chunk: Chunk, result: ChunkResult) -> Update | None:
         sequence, token = chunk.sequence, result.token
-        update = Update(sequence.request.id, sequence.cached_tokens)
-        update.error = result.error
-        if result.error is not None and not result.kv_is_sound:
-            return self._finish(sequence, update, "error", discard=True)
+        update = Update(sequence.request.id, sequence.cached_tokens, error=result.error)
+        if result.fault in (Fault.NUMBERS, Fault.STEP):
+            return self._finish(sequence, update, "error", discard=result.fault is Fault.NUMBERS)
 
         sequence.computed = computed = chunk.stop
         if computed // self.kv.block_size > chunk.lease.shared:
             self.kv.commit(chunk.lease, computed)
-        if result.error is not None:
+        if result.fault:
             return self._finish(sequence, update, "error")
         if result.prompt_logprobs and sequence.prompt_logprobs is not None:
             # After a preemption, a chunk may repeat positions that were already gathered.

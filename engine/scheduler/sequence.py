@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Protocol
 
 from warmkv.engine.kv.block import Lease
@@ -19,27 +20,10 @@ class Constraint(Protocol):
 
 
 class Sequence:
-    """Only the scheduler writes these fields, though the runner advances the `constraint`.
+    """In an engine, only the scheduler writes these fields. The runner asks the `constraint`.
 
     While a sequence runs, `computed <= planned <= len(tokens)` between steps.
     """
-
-    __slots__ = (
-        "cached_tokens",
-        "chain",
-        "computed",
-        "constraint",
-        "has_started",
-        "lease",
-        "max_length",
-        "overtaken_by",
-        "planned",
-        "prompt_logprobs",
-        "reads_history",
-        "request",
-        "stop_tokens",
-        "tokens",
-    )
 
     def __init__(
         self, request: Request, limits: TokenLimits, block_size: int, constraint: Constraint | None
@@ -89,7 +73,13 @@ class Chunk:
     start: int
     stop: int
     samples: bool
-    is_first: bool = False  # the one with which its sequence starts
+    starts_sequence: bool = False
+
+
+class Fault(Enum):
+    NUMBERS = auto()  # the logits are unusable, so all of the sequence's KV is suspect
+    STEP = auto()  # the chunk's own KV may be unwritten
+    GRAMMAR = auto()  # the KV is sound
 
 
 @dataclass(slots=True)
@@ -98,5 +88,5 @@ class ChunkResult:
     logprobs: TokenLogprobs | None = None
     # For a sequence that gathers them: of each prompt token that follows a position of the chunk.
     prompt_logprobs: list[TokenLogprobs] | None = None
-    error: str | None = None
-    kv_is_sound: bool = False  # with an error: it was not the model's, so the blocks stay cached
+    fault: Fault | None = None
+    error: str | None = None  # for the user; set with `fault`

@@ -1,9 +1,10 @@
 """All that start-up and the runner do differently on a CPU and on a GPU."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -32,42 +33,49 @@ class CpuArithmeticError(StartupError):
     """The integer kernels are wrong on this CPU."""
 
 
-class Device(Protocol):
+class Device(ABC):
+    """The defaults suit a device that shares the host's memory, and works as it is called."""
+
     name: str  # for people
     arithmetic: str  # KV that was computed under another has other bits
     libraries: tuple[str, ...]  # the modules whose versions may change those bits
     kernels: Kernels
     kv_dtype: torch.dtype
-    overlaps: bool  # whether work is only queued, so that the host can prepare the next step
+    overlaps = False  # whether work is only queued, so that the host can prepare the next step
 
+    @abstractmethod
     def check_kernels(self, spec: ModelSpec, block_size: int) -> None:
         """Raise `StartupError` unless the kernels are right here. The weights are loaded first."""
 
     def free_bytes(self, run_largest_step: Callable[[], object]) -> int:
         """What is left for the pool. A step's buffers live as long as the object returned."""
+        return available_memory_bytes()
 
     def decode_sizes(self, max_sequences: int) -> Sequence[int]:
         """The batch sizes at which decode steps are recorded, rising. Others are padded."""
+        return range(1, max_sequences + 1)
 
     def upload(self, array: Array) -> Tensor:
-        """A tensor of the array's values. On a CPU the two share their memory."""
+        return torch.from_numpy(array)
 
-    def refresh(self, tensor: Tensor, array: Array, region: Region) -> None:
+    def refresh(self, tensor: Tensor, array: Array, region: Region) -> None:  # noqa: B027
         """Bring part of `tensor`, which is `upload(array)`, up to date."""
 
     def download(self, tensor: Tensor) -> Tensor:
         """A tensor on the host, which may be read once a later `fence` has been passed."""
+        return tensor
 
     def fence(self) -> Callable[[], None]:
         """A function that waits for the work queued so far, and for none that is queued later."""
+        return lambda: None
 
     def beside_steps(self) -> AbstractContextManager[None]:
         """Work in this block follows what is queued, delays no later step, and ends with it."""
+        return nullcontext()
 
 
-class Cpu:
-    overlaps = False
-    libraries: tuple[str, ...] = ("torch", "numba")
+class Cpu(Device):
+    libraries = ("torch", "numba")
 
     def __init__(self, settings: EngineSettings, kernels: Kernels | None = None) -> None:
         from warmkv.kernels.cpu.arithmetic import Arithmetic
@@ -81,7 +89,7 @@ class Cpu:
         logger.info("Computing in %s, with %s.", arithmetic.value, arithmetic.instructions)
         self.arithmetic = arithmetic.identity
         if settings.kv_cache_dtype != "auto":
-            self.kv_dtype: torch.dtype = getattr(torch, settings.kv_cache_dtype)
+            self.kv_dtype = getattr(torch, settings.kv_cache_dtype)
         elif arithmetic is Arithmetic.FLOAT32:
             self.kv_dtype = torch.float16
         else:
@@ -97,29 +105,8 @@ class Cpu:
         ):
             raise CpuArithmeticError(f"{self.name} failed its start-up check. {fault}")
 
-    def free_bytes(self, run_largest_step: Callable[[], object]) -> int:
-        return available_memory_bytes()
 
-    def decode_sizes(self, max_sequences: int) -> Sequence[int]:
-        return range(1, max_sequences + 1)
-
-    def upload(self, array: Array) -> Tensor:
-        return torch.from_numpy(array)
-
-    def refresh(self, tensor: Tensor, array: Array, region: Region) -> None:
-        pass
-
-    def download(self, tensor: Tensor) -> Tensor:
-        return tensor
-
-    def fence(self) -> Callable[[], None]:
-        return lambda: None
-
-    def beside_steps(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-
-class Gpu:
+class Gpu(Device):
     """Steps' copies and kernels share one stream, so each sees all that the one before has done.
 
     Every copy goes through torch's pool of pinned buffers, since one from pageable memory waits for
@@ -145,7 +132,7 @@ class Gpu:
         self.name = f"{gpu} ({details}{', exact' if settings.exact else ''})"
         self.arithmetic = self.name
         flash = ("flash_attn",) if settings.attention_backend == "flash-attn" else ()
-        self.libraries: tuple[str, ...] = ("torch", "triton", *flash)
+        self.libraries = ("torch", "triton", *flash)
         self.kernels = kernels or _cuda_kernels(settings)
         self.kv_dtype = self.kernels.dtype
         self._side_stream = torch.cuda.Stream()

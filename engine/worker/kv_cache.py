@@ -43,12 +43,14 @@ class KVCache:
         """Copy blocks' keys and values to the host, each `[layers, blocks, ...]`."""
         with self._device.beside_steps():
             indices = torch.tensor(block_ids, device=self.keys.device)
-            return self.keys.index_select(1, indices).cpu(), self.values.index_select(
-                1, indices
-            ).cpu()
+            keys, values = (it.index_select(1, indices).cpu() for it in (self.keys, self.values))
+            return keys, values
+
+    def upload(self, blocks: Tensor) -> Tensor:
+        """Bring what `read` gave onto the device. Unlike `write`, this may run out of memory."""
+        with self._device.beside_steps():
+            return blocks.to(self.keys.device)
 
     def write(self, block_ids: Sequence[int], keys: Tensor, values: Tensor) -> None:
-        indices = list(block_ids)
         with self._device.beside_steps():
-            self.keys[:, indices] = keys.to(self.keys.device)
-            self.values[:, indices] = values.to(self.values.device)
+            self.keys[:, list(block_ids)], self.values[:, list(block_ids)] = keys, values

@@ -7,6 +7,7 @@ whole step, and then reads the results. On a CPU the work is simply done by then
 import math
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import accumulate
 
@@ -125,9 +126,10 @@ class Runner:
             for index, result in zip(sampling, drawn(), strict=True):
                 results[index] = result
             for index, pieces in scored.items():
-                results[index].prompt_logprobs = scores = [s for piece in pieces for s in piece()]
-                if not all(math.isfinite(entry.logprob) for entry in scores):
-                    results[index].error, results[index].kv_is_sound = NOT_FINITE, False
+                scores = [score for piece in pieces for score in piece()]
+                is_finite = all(math.isfinite(entry.logprob) for entry in scores)
+                result = results[index] if is_finite else NOT_FINITE
+                results[index] = replace(result, prompt_logprobs=scores)
             return results
 
         return read

@@ -16,12 +16,14 @@ from xxhash import xxh3_64_intdigest
 from warmkv.engine.engine import PendingResults
 from warmkv.engine.scheduler.request import TokenLogprobs
 from warmkv.engine.scheduler.sampling_params import MAX_LOGPROBS
-from warmkv.engine.scheduler.sequence import Chunk, ChunkResult
+from warmkv.engine.scheduler.sequence import Chunk, ChunkResult, Fault
 from warmkv.engine.worker.devices import Device
 from warmkv.engine.worker.logit_rules import LogitRules
 from warmkv.kernels.interface import Kernels
 
-NOT_FINITE = "The model produced no usable logits for this request."
+NOT_FINITE = ChunkResult(
+    fault=Fault.NUMBERS, error="The model produced no usable logits for this request."
+)
 GREEDY_BELOW_TEMPERATURE = 1e-5
 
 PendingScores = Callable[[], list[TokenLogprobs]]
@@ -63,18 +65,12 @@ class Sampler:
             scores = self.score(raw_logits, chosen, list(reported.values()))
 
         def read() -> list[ChunkResult]:
-            results = [
-                ChunkResult(token) if token < vocab_size else ChunkResult(error=NOT_FINITE)
-                for token in drawn.tolist()
-            ]
+            results = [ChunkResult(token) for token in drawn.tolist()]
             for row, entry in zip(reported, scores(), strict=True):
                 results[row].logprobs = entry
-                if not math.isfinite(entry.logprob):
-                    results[row].error = NOT_FINITE
             for row, error in errors.items():
-                results[row].kv_is_sound = results[row].error is None
-                results[row].error = error
-            return results
+                results[row].fault, results[row].error = Fault.GRAMMAR, error
+            return [it if _is_finite(it, vocab_size) else NOT_FINITE for it in results]
 
         return read
 
@@ -95,6 +91,11 @@ class Sampler:
             ]
 
         return read
+
+
+def _is_finite(result: ChunkResult, vocab_size: int) -> bool:
+    logprob = result.logprobs.logprob if result.logprobs else 0
+    return result.token != vocab_size and math.isfinite(logprob)
 
 
 def _controls(chunk: Chunk) -> tuple[float, ...]:

@@ -122,28 +122,27 @@ class CpuKernels:
         self._stream.submit(add_norm(out, residual, delta, norm))
 
     def rotate_and_store(
-        self, qkv: Tensor, heads: Heads, rotation: Rotation, blocks: KVBlocks, batch: Batch
+        self, qkv: Tensor, heads: Heads, rotation: Rotation, kv: KVBlocks, batch: Batch
     ) -> None:
-        layout = integer_blocks if blocks.keys.dtype == INT16_PAIRS else float_blocks
-        arguments = rotation_of(paged(qkv, heads, blocks, batch), rotation)
+        layout = integer_blocks if kv.keys.dtype == INT16_PAIRS else float_blocks
+        arguments = rotation_of(paged(qkv, heads, kv, batch), rotation)
         self._stream.submit(layout.rotate_and_store.call(arguments, len(qkv), spans.MAX_HEAD_SIZE))
 
     def attend(
-        self,
-        out: Tensor,
-        qkv: Tensor,
-        heads: Heads,
-        blocks: KVBlocks,
-        batch: Batch,
-        window: int | None,
+        self, out: Tensor, qkv: Tensor, heads: Heads, kv: KVBlocks, batch: Batch, window: int | None
     ) -> None:
-        work = spans.divide(out, paged(qkv, heads, blocks, batch), window, self._threads)
-        if blocks.keys.dtype == INT16_PAIRS:
-            self._stream.submit(
-                *integer_attention.attend(work, self._threads, self._stream.workspace)
+        # Decodes come first. Sharing tasks with a prompt's tokens, a few would hold most keys.
+        lead = len(batch.block_table) - 1 if batch.longest_query > 1 else 0
+        stream, threads = self._stream, self._threads
+        for part in [slice(lead), slice(lead, None)] if lead else [slice(None)]:
+            source = paged(qkv[part], heads, kv, batch)._replace(
+                positions=batch.positions[part], sequence_ids=batch.sequence_ids[part]
             )
-        else:
-            self._stream.submit(float_attention.attend(work, self._threads))
+            work = spans.divide(out[part], source, window, threads)
+            if kv.keys.dtype == INT16_PAIRS:
+                stream.submit(*integer_attention.attend(work, threads, stream.workspace))
+            else:
+                stream.submit(float_attention.attend(work, threads))
 
     def sample(self, tokens: Tensor, logits: Tensor, controls: Tensor) -> None:
         self._stream.submit(sampling.sample(tokens, logits, controls))

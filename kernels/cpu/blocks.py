@@ -35,14 +35,14 @@ class Paged(NamedTuple):
     table_width: int
 
 
-def paged(qkv: Tensor, heads: Heads, blocks: KVBlocks, batch: Batch) -> Paged:
-    _, _, strips, strip_rows, _ = blocks.keys.shape
+def paged(qkv: Tensor, heads: Heads, kv: KVBlocks, batch: Batch) -> Paged:
+    _, _, strips, strip_rows, _ = kv.keys.shape
     return Paged(
         qkv,
         *heads,
-        blocks.keys,
-        blocks.values,
-        blocks.block_size.bit_length() - 1,
+        kv.keys,
+        kv.values,
+        kv.block_size.bit_length() - 1,
         strips,
         strip_rows,
         round_up(heads.size, LANES),

@@ -22,13 +22,14 @@ from warmkv.kernels.checks import (
 from warmkv.kernels.cpu.arithmetic import Arithmetic
 from warmkv.kernels.cpu.backend import CpuKernels
 from warmkv.kernels.cpu.spans import SPAN
-from warmkv.kernels.cpu.target import TILE_ROWS
+from warmkv.kernels.cpu.target import TILE_HEIGHTS, TILE_ROWS
 from warmkv.kernels.interface import Batch, Kernels, KVBlocks, Norm, Rotation
 from warmkv.kernels.weights import WeightFormat
 
 # Each is about four times the error of right kernels. One wrong input in a row gives 0.04.
 _TOLERANCES = {16: 0.002, 8: 0.02}  # by the bits of activations
-_HEIGHTS = (1, 2, 3, 7, 8, TILE_ROWS + 1)  # between them, they reach every tile
+_ROWS = (1, 2, *(TILE_ROWS + height for height in TILE_HEIGHTS))  # on one thread, every tile
+_INPUTS = 608  # with a short last chunk
 _CONTEXT = SPAN + 45
 _WINDOW = 70
 
@@ -37,23 +38,23 @@ def find_fault(loaded: CpuKernels, shapes: Shapes, kv_dtype: torch.dtype) -> str
     """A sentence on the first kernel that is wrong, inexact or cannot run, if there is one."""
     if loaded.arithmetic is Arithmetic.FLOAT32:
         return None
-    # Its weights' memory goes with it. With these threads, one token's spans are shared out.
-    kernels = CpuKernels(max(2, shapes.heads.kv // 4), loaded.arithmetic)
+    kernels = CpuKernels(1, loaded.arithmetic)  # its weights' memory goes with it
     faults = [_find_in_linear(kernels, form) for form in loaded.formats]
+    kernels = CpuKernels(max(2, shapes.heads.kv // 4))  # so that a token's spans are shared out
     return next(filter(None, faults), None) or _find_in_attention(kernels, shapes, kv_dtype)
 
 
 def _find_in_linear(kernels: CpuKernels, form: WeightFormat) -> str | None:
-    name = f"{form.bits}-bit matmul"
-    cases: list[tuple[str, Case]] = [
-        *((name, partial(matmul_case, form=form, tokens=tokens)) for tokens in _HEIGHTS),
-        (f"{form.bits}-bit embedding", partial(lookup_case, form=form)),
-        ("SiLU-multiply", partial(gate_case, form=form)),
-    ]
+    weights = f"{form.bits}-bit" if form.scale_dtype else "dense"
+    name, matmul = f"{weights} matmul", partial(matmul_case, form=form, inputs=_INPUTS)
+    cases: list[tuple[str, Case]] = [(name, partial(matmul, tokens=rows)) for rows in _ROWS]
+    cases.append(("SiLU-multiply", partial(gate_case, form=form)))
+    if not form.allows_int8_inputs:  # as no embedding does
+        cases.append((f"{weights} embedding", partial(lookup_case, form=form)))
     bits = 8 if form.allows_int8_inputs and kernels.arithmetic is Arithmetic.INT8 else 16
     if fault := first_fault(kernels, cases, partial(is_close, tolerance=_TOLERANCES[bits])):
         return fault
-    alone, among = (matmul_case(kernels, form, tokens)[0] for tokens in (1, TILE_ROWS))
+    alone, among = (matmul(kernels, tokens=rows)[0] for rows in (1, TILE_ROWS))
     return None if torch.equal(alone[0], among[0]) else f"The {name} kernel is not exact."
 
 
@@ -86,7 +87,7 @@ def _attention_case(kernels: Kernels, shapes: Shapes, kv_dtype: torch.dtype) -> 
     kernels.rotate_and_store(qkv, heads, rotation, blocks, last(_CONTEXT))
     outputs = []
     for window in (None, _WINDOW) if shapes.windowed else (None,):
-        for tokens in (2 * TILE_ROWS + 1, 1):
+        for tokens in (2 * TILE_ROWS + 1, 1, 7):
             outputs.append(out := qkv.new_zeros(tokens, heads.query * heads.size))
             kernels.attend(out, qkv[-tokens:], heads, blocks, last(tokens), window)
     return outputs

@@ -1,4 +1,4 @@
-"""The one register tile behind every matrix multiplication, attention's two included.
+"""Register tiles, and the float32 one's arithmetic. `integer/dot.py` has the integer one's.
 
 A tile holds the sums of some rows by LANES columns. Each sum is one chain of multiply-adds in the
 order of its terms, so a row's result does not depend on the tile's height or its other rows.

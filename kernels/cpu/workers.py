@@ -69,7 +69,7 @@ def _wait_until(counter: int, target: int) -> None:
 def _work(table: NDArray[np.int64], counters: NDArray[np.int64], scratch: Any, worker: int) -> None:
     """`counters[range, call]` counts claimed tasks, and the last row finished ones. All start at 0.
 
-    So a thread claims its own tasks from a cache line that no other touches until it runs out.
+    So a thread claims tasks from a cache line that others touch only once they have run out.
     """
     workers, row_bytes = len(counters) - 1, counters.strides[0]
     for call in range(len(table)):

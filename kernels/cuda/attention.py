@@ -47,13 +47,7 @@ class TritonAttention:
     name = "Triton"
 
     def __call__(
-        self,
-        out: Tensor,
-        qkv: Tensor,
-        heads: Heads,
-        blocks: KVBlocks,
-        batch: Batch,
-        window: int | None,
+        self, out: Tensor, qkv: Tensor, heads: Heads, kv: KVBlocks, batch: Batch, window: int | None
     ) -> None:
         tokens, (sequences, most_blocks) = len(qkv), batch.block_table.shape
         spread = tokens * heads.kv <= MOST_SPLIT_HEADS
@@ -63,7 +57,7 @@ class TritonAttention:
         query_tiles = sequences + (tokens - sequences) // (rows // group)
 
         # The grid depends on shapes alone, never on context lengths, so that a graph can replay it.
-        splits = (math.isqrt(8 * (most_blocks * blocks.block_size // tile.keys) + 1) + 1) // 2
+        splits = (math.isqrt(8 * (most_blocks * kv.block_size // tile.keys) + 1) + 1) // 2
         workers = min(splits, triton.cdiv(WANTED_PROGRAMS, query_tiles * heads.kv)) if spread else 1
         partials = statistics = None
         if spread:
@@ -79,14 +73,14 @@ class TritonAttention:
             "enable_fp_fusion": not self.exact,
         }
         _attend[query_tiles, heads.kv, workers](
-            *(out, partials, statistics, qkv, blocks.keys, blocks.values),
+            *(out, partials, statistics, qkv, kv.keys, kv.values),
             *(batch.positions, batch.query_starts, batch.block_table),
             table_stride=batch.block_table.stride(0),
             sequences=sequences,
             scale=math.log2(math.e) / math.sqrt(heads.size),
             kv_heads=heads.kv,
             group=group,
-            block_size=blocks.block_size,
+            block_size=kv.block_size,
             tile_rows=rows,
             folds=self.exact,
             num_warps=tile.warps,
@@ -221,9 +215,8 @@ def _attend_to_tiles(
         key_positions = tile * tile_keys + tl.arange(0, tile_keys)
         is_written = key_positions < stop_key  # the other slots may hold NaN
         block = tl.load(table + key_positions // block_size, is_written, 0).to(tl.int64)
-        offsets = (block * block_size + key_positions % block_size)[:, None] * (
-            kv_heads * size
-        ) + dims
+        slots = block * block_size + key_positions % block_size
+        offsets = slots[:, None] * (kv_heads * size) + dims
         wanted = is_written[:, None] & (dims < size)
         scores = tl.dot(queries, tl.trans(tl.load(keys + offsets, wanted, 0.0))) * scale
         distance = query_positions[:, None] - key_positions[None, :]

@@ -83,15 +83,9 @@ class CudaKernels:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def attend(
-        self,
-        out: Tensor,
-        qkv: Tensor,
-        heads: Heads,
-        blocks: KVBlocks,
-        batch: Batch,
-        window: int | None,
+        self, out: Tensor, qkv: Tensor, heads: Heads, kv: KVBlocks, batch: Batch, window: int | None
     ) -> None:
-        self.attention(out, qkv, heads, blocks, batch, window)
+        self.attention(out, qkv, heads, kv, batch, window)
 
     def prepare(self, calls: Callable[[], None]) -> Callable[[], None]:
         return calls

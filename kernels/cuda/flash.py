@@ -17,13 +17,7 @@ class FlashAttention:
         self._library = flash_attn
 
     def __call__(
-        self,
-        out: Tensor,
-        qkv: Tensor,
-        heads: Heads,
-        blocks: KVBlocks,
-        batch: Batch,
-        window: int | None,
+        self, out: Tensor, qkv: Tensor, heads: Heads, kv: KVBlocks, batch: Batch, window: int | None
     ) -> None:
         queries = qkv.view(len(qkv), -1, heads.size)[:, : heads.query]
         # The mask is aligned at the bottom right: a sequence's last query sees all of its keys.
@@ -34,18 +28,18 @@ class FlashAttention:
         }
         if batch.longest_query == 1:
             attended = self._library.flash_attn_with_kvcache(
-                *(queries[:, None], blocks.keys, blocks.values),
+                *(queries[:, None], kv.keys, kv.values),
                 cache_seqlens=batch.positions + 1,
                 **shared,
             )
         else:
             lengths = batch.positions.index_select(0, batch.query_starts[1:] - 1) + 1
             attended = self._library.flash_attn_varlen_func(
-                *(queries, blocks.keys, blocks.values),
+                *(queries, kv.keys, kv.values),
                 cu_seqlens_q=batch.query_starts,
                 cu_seqlens_k=functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0)),
                 max_seqlen_q=batch.longest_query,
-                max_seqlen_k=batch.block_table.shape[1] * blocks.block_size,  # only a bound
+                max_seqlen_k=batch.block_table.shape[1] * kv.block_size,  # only a bound
                 **shared,
             )
         out.view(attended.shape).copy_(attended)

@@ -24,11 +24,11 @@ def silu_multiply(out: Tensor, gate_up: Tensor) -> None:
 
 
 def rotate_and_store(
-    qkv: Tensor, heads: Heads, rotation: Rotation, blocks: KVBlocks, batch: Batch
+    qkv: Tensor, heads: Heads, rotation: Rotation, kv: KVBlocks, batch: Batch
 ) -> None:
     group = heads.query // heads.kv
     _rotate_and_store[len(qkv), heads.kv](
-        *(qkv, blocks.keys, blocks.values, rotation.table),
+        *(qkv, kv.keys, kv.values, rotation.table),
         *(rotation.query_norm or (None, 0.0)),
         *(rotation.key_norm or (None, 0.0)),
         *(batch.positions, batch.sequence_ids, batch.block_table, batch.block_table.stride(0)),
@@ -36,7 +36,7 @@ def rotate_and_store(
         padded_group=triton.next_power_of_2(group),
         half=heads.size // 2,
         padded_half=triton.next_power_of_2(heads.size // 2),
-        block_size=blocks.block_size,
+        block_size=kv.block_size,
         num_warps=1,  # a second could read a query that the first has already rotated
     )
 

@@ -140,13 +140,13 @@ def test_a_prompt_of_many_megabytes_is_refused_while_a_stream_goes_on(server):
         refused = pool.submit(complete, server.client(), "many words " * 700_000)
         (busy,) = wait_until(lambda: [it for it in ingresses() if it.holds_a_text()], "it is held")
 
-        def stream_through_the_busy_ingress():
-            stream = Stream(server, prompt=new_prompt(10), max_tokens=60)
-            stream.read()
-            is_there = busy.count("fleet.dispatcher._attempts")
-            return stream.finish()[2]["completion_tokens"] == 60 and is_there
-
-        wait_until(stream_through_the_busy_ingress, "a whole stream passes it")
+        # The proxy prefers the idle ingress, until that has streams of its own.
+        streams = []
+        while not busy.count("fleet.dispatcher._attempts"):
+            assert len(streams) < 2 * SLOTS, "no stream reaches the busy ingress"
+            streams.append(Stream(server, prompt=new_prompt(10), max_tokens=150))
+            streams[-1].read()
+        assert {stream.finish()[2]["completion_tokens"] for stream in streams} == {150}
         assert not refused.done()
     with pytest.raises(openai.BadRequestError, match="maximum context length"):
         refused.result()

@@ -71,6 +71,8 @@ def test_the_limits_of_cgroup_v1_count_too(cgroup, monkeypatch):
         return defaults.available_cores(), defaults.available_memory_bytes()
 
     assert limits(350000, 10000) == (3, 7000)
+    (memory / "memory.stat").unlink()
+    assert limits(350000, 10000) == (3, 10000)
     cores, memory_bytes = limits(-1, 9223372036854771712)  # how v1 says that there is no limit
     assert cores == 8
     assert 2**20 < memory_bytes < 2**50

@@ -55,6 +55,7 @@ def test_a_failed_step_fails_only_its_own_requests(start, failure):
     driver.step()
     later = driver.add(victims[0].prompt)
     driver.finish(later)
+    assert driver.cached_tokens(later) == 8, "what earlier steps wrote is sound"
     for victim in victims:
         assert driver.finish_reason(victim) == "error"
         assert driver.updates[victim.id][-1].error == "The model step failed: StepError."

@@ -225,6 +225,7 @@ def test_a_request_that_fails_in_its_grammar_leaves_its_blocks_cached_unless_the
         request = make_request(prompt)
         driver.scheduler.add(request, Broken())
         driver.drain()
-        assert driver.updates[request.id][-1].error == "The grammar is too complex."
+        cause = "grammar is too complex" if cached_blocks else "no usable logits"
+        assert cause in driver.updates[request.id][-1].error
         assert len(driver.pool.cached) == cached_blocks
     assert driver.cached_tokens(driver.run(PROMPT, max_tokens=1)) == 16

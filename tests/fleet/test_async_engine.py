@@ -145,6 +145,23 @@ async def test_only_a_request_that_has_not_started_is_withdrawn(start):
     await running.aclose()
 
 
+async def test_a_reader_that_has_gone_loses_its_waiting_requests_too(start):
+    engine = start()
+    readers = ["gone", "gone", "other"]
+    running, waiting, other = (
+        engine.stream(make_request([4], max_tokens=None), reader) for reader in readers
+    )
+    await anext(running)
+    lost, served = (asyncio.ensure_future(anext(it)) for it in (waiting, other))
+    await asyncio.sleep(0)
+    engine.abandon("gone", ConnectionError())
+    for ended in (lost, anext(running)):
+        with pytest.raises(ConnectionError):
+            await ended
+    assert await served
+    await other.aclose()
+
+
 def test_only_a_request_with_no_part_of_its_answer_under_way_is_refused():
     scheduler = stand_in_engine(8, 4, max_sequences=1).scheduler
     running, sibling, stranger, resumed = requests = [

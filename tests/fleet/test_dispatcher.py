@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.engines import make_request
 from warmkv.deployments.api.contract import UnavailableError
-from warmkv.deployments.ingress.attempt import Acceptance
+from warmkv.deployments.ingress.attempt import Acceptance, Attempt
 from warmkv.deployments.ingress.dispatcher import MAX_LOST_REPLICAS, Dispatcher
 from warmkv.deployments.ingress.placer import Placer
 from warmkv.deployments.messages import Call, Profile, Tokens
@@ -69,16 +69,35 @@ async def test_a_resumed_stream_goes_on_elsewhere_and_ignores_the_lost_replica_s
     assert [(it.token, it.cached_tokens) for it in await answer] == [(1, 16), (2, 16)]
 
 
-@pytest.mark.parametrize(("options", "replicas"), [({}, 1), ({"prompt_logprobs": 0}, 2)])
-async def test_requests_that_score_their_prompt_neither_follow_nor_pull_a_prefix(options, replicas):
-    fleet = Fleet("ab", transfer_gb_per_s=1e6)
+@pytest.mark.parametrize(
+    ("caching", "options", "replicas"),
+    [(True, {}, 1), (True, {"prompt_logprobs": 0}, 2), (False, {}, 2)],
+)
+async def test_requests_that_can_have_no_hit_neither_follow_nor_pull_a_prefix(
+    caching, options, replicas
+):
+    fleet = Fleet("ab", transfer_gb_per_s=1e6, enable_prefix_caching=caching)
     answers = [fleet.start(range(4000), **options) for _ in range(4)]
     calls = [(await fleet.attempt())[0] for _ in answers]
     assert len({call.acceptance.replica for call in calls}) == replicas
     assert not any(call.pull for call in calls)
+    assert {bool(call.forecast.reusable) for call in calls} == {replicas == 1}
     for call in calls:
         fleet.send(call, 1, finish="stop")
     await asyncio.gather(*answers)
+
+
+@pytest.mark.parametrize("kernels", ["same", "other"])
+async def test_kv_is_pulled_only_from_a_replica_with_the_same_fingerprint(kernels):
+    fleet = Fleet(transfer_gb_per_s=1e6)
+    profiles = [SimpleNamespace(model=SPEC, kernels=it) for it in ("same", kernels)]
+    fleet.placer.update({str(id(it)): (PROFILE._replace(fingerprint=it), None) for it in profiles})
+    answer = fleet.start(range(4000))
+    first, _ = await fleet.attempt()
+    second = Attempt(make_request(range(4000)), "ingress", avoid=first.acceptance.replica)
+    fleet.placer.rank(second, fleet.placer.profiles.keys())
+    assert bool(second.pull) == (kernels == "same")
+    answer.cancel()
 
 
 async def test_only_the_request_and_its_pull_travel_to_the_replica():

@@ -14,7 +14,7 @@ from warmkv.engine.frontend.step_loop import EngineLoop
 
 
 class Harness:
-    def __init__(self, engine, **options):
+    def __init__(self, engine):
         self.engine = engine
         self.updates, self.failures, self.observed = queue.Queue(), queue.Queue(), []
         self.loop = EngineLoop(
@@ -22,7 +22,6 @@ class Harness:
             self._deliver,
             self.failures.put,
             observe=lambda plan, _: self.observed.extend(plan),
-            **options,
         )
 
     def _deliver(self, updates):
@@ -44,8 +43,8 @@ class Harness:
 def start():
     started = []
 
-    def start(engine=None, **options):
-        started.append(Harness(engine or stand_in_engine(64, 4), **options))
+    def start(engine=None):
+        started.append(Harness(engine or stand_in_engine(64, 4)))
         return started[-1]
 
     yield start
@@ -113,8 +112,9 @@ def test_an_engine_that_never_falls_idle_is_audited_too(start, monkeypatch):
     assert harness.engine.has_work
 
 
-def test_a_stuck_step_fails_the_health_check_and_all_who_wait(start):
-    harness, entered, release = start(stuck_after_s=0.2), threading.Event(), threading.Event()
+def test_a_stuck_step_fails_the_health_check_and_all_who_wait(start, monkeypatch):
+    monkeypatch.setattr(loop_module, "STUCK_AFTER_S", 0.2)
+    harness, entered, release = start(), threading.Event(), threading.Event()
     launch = harness.engine.runner.launch
 
     def hang(plan):
@@ -132,8 +132,9 @@ def test_a_stuck_step_fails_the_health_check_and_all_who_wait(start):
     release.set()
 
 
-def test_a_stuck_call_counts_as_a_stuck_loop(start):
-    harness, release = start(stuck_after_s=0.2), threading.Event()
+def test_a_stuck_call_counts_as_a_stuck_loop(start, monkeypatch):
+    monkeypatch.setattr(loop_module, "STUCK_AFTER_S", 0.2)
+    harness, release = start(), threading.Event()
     harness.loop.call(lambda _: release.wait())
     wait_until(lambda: not is_healthy(harness.loop), "it counts as stuck", timeout_s=30)
     release.set()
@@ -143,6 +144,6 @@ def test_an_idle_loop_is_not_stuck(start, monkeypatch):
     harness = start()
     harness.answer(make_request([1]))
     wait_until(lambda: harness.loop._busy_since is None, "it is idle")
-    monkeypatch.setattr(harness.loop, "_stuck_after_s", 0)
+    monkeypatch.setattr(loop_module, "STUCK_AFTER_S", 0)
     assert is_healthy(harness.loop)
     monkeypatch.undo()

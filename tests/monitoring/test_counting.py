@@ -15,7 +15,6 @@ from warmkv.deployments.metrics.engine import EngineMetrics
 from warmkv.deployments.metrics.requests import RequestMetrics
 from warmkv.deployments.metrics.streams import StreamMetrics
 from warmkv.engine.scheduler.request import Update
-from warmkv.engine.settings import EngineSettings
 
 
 class MeteredEngine:
@@ -76,7 +75,7 @@ def test_a_repeated_prompt_counts_its_hits():
 
 
 async def test_tokens_that_arrive_together_share_the_wait():
-    metrics, request = StreamMetrics(EngineSettings(block_size=16)), make_request([1])
+    metrics, request = StreamMetrics(16), make_request([1])
 
     async def stream():
         for count in (1, 4, 1):

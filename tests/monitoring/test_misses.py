@@ -1,6 +1,7 @@
 """The causes of misses, from real pools and the real router."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -12,15 +13,14 @@ from warmkv.deployments.api.contract import Delivery
 from warmkv.deployments.metrics.history import MAX_NEWS, PrefixHistory
 from warmkv.deployments.metrics.streams import MISS_CAUSES, StreamMetrics
 from warmkv.deployments.routing.transfers import Pull
-from warmkv.engine.settings import EngineSettings
 
 POOL = 32 * BLOCK
 
 
 class Ingress:
-    def __init__(self, fleet=None, **settings):
+    def __init__(self, fleet=None):
         self.fleet = fleet or RoutedReplicas("ab", blocks=POOL // BLOCK)
-        self.metrics = StreamMetrics(EngineSettings(block_size=BLOCK, **settings))
+        self.metrics = StreamMetrics(BLOCK)
 
     async def serve(self, prompt, on, *, pull=None, max_tokens=1, **fields):
         """Returns the causes that this request adds to. `answer` keeps its tokens."""
@@ -28,8 +28,9 @@ class Ingress:
 
         async def stream():
             route = self.fleet.route(prompt, request.namespace)
+            route = replace(route, reusable=request.reusable_blocks(BLOCK))
             route.ranked.sort(key=lambda name: name != on)
-            forecast = self.metrics.forecast(request, route, pull)
+            forecast = self.metrics.forecast(route, pull)
             self.fleet.replicas[on].add(request)
             updates = self.fleet.replicas[on].drain()
             self.metrics.judge(forecast, updates[0].cached_tokens)
@@ -101,7 +102,6 @@ async def test_another_namespaces_prompt_was_never_seen():
 async def test_what_no_cache_could_serve_is_no_miss():
     prompt = distinct_tokens(4 * BLOCK)
     assert await Ingress().serve(prompt, on="a", prompt_logprobs=0) == {}
-    assert await Ingress(enable_prefix_caching=False).serve(prompt, on="a") == {}
 
 
 async def test_an_ingress_learns_what_another_has_seen():

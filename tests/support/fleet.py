@@ -20,6 +20,7 @@ from warmkv.deployments import app, ray_compat
 from warmkv.deployments.ray_compat import replica_name
 from warmkv.deployments.replica.deployment import Replica
 from warmkv.engine.errors import StartupError
+from warmkv.engine.frontend import step_loop
 
 APP = "warmkv"
 REFUSAL_FILE = "refuse-to-load"  # in a model's folder
@@ -30,11 +31,11 @@ class PacedReplica(Replica):
 
     step_s = 0.02
     token_s = 0.0003
-    stuck_after_s = 20
 
     def load(self, settings, spec):
         if Path(settings.model, REFUSAL_FILE).exists():
             raise StartupError("The test forbids it.")
+        step_loop.STUCK_AFTER_S = 20
         loaded = super().load(replace(settings, device="cpu", threads=1), spec)
         runner, launch = loaded.engine.runner, loaded.engine.runner.launch
 

@@ -17,7 +17,7 @@ from warmkv.engine.engine import Engine
 from warmkv.engine.kv.manager import KVCacheManager
 from warmkv.engine.scheduler.request import TokenLimits, TokenLogprobs
 from warmkv.engine.scheduler.scheduler import Scheduler
-from warmkv.engine.scheduler.sequence import ChunkResult
+from warmkv.engine.scheduler.sequence import ChunkResult, Fault
 
 MODULUS = 2**61 - 1
 GARBAGE = MODULUS  # stands for NaN: no token's KV equals it
@@ -192,7 +192,7 @@ class StandInRunner:
         del kv[start:]
         if spoilt:
             self.write(table, kv + array("Q", [GARBAGE] * len(tokens)), start)
-            return ChunkResult(error="The logits are not finite.")
+            return ChunkResult(fault=Fault.NUMBERS, error="The logits are not finite.")
         extend_kv(kv, kv[-1] if start else first_state(request.namespace), tokens)
         self.write(table, kv, start)
         result = ChunkResult()

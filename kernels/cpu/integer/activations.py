@@ -70,7 +70,7 @@ def _round_row(arguments: Any, row: int, previous_task: int, scratch: Pointer) -
     r: Round = arguments[0]
     for k in range(0, r.inputs, r.out.group_size):
         (integers, factors), scale, total = group_at(r.out, row, k), 0.0, 0.0
-        if row < r.rows:  # further rows get zeros, since stale bits may be subnormal and so slow
+        if row < r.rows:  # further rows get factors of 0: stale ones may be subnormal, so slow
             count = min(r.out.group_size, r.inputs - k)
             x = rescaled(r.x + (row * r.inputs + k), count, r.input_scales, k, scratch)
             has_8_bits = per_word(integers) == 4

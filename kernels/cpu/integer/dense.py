@@ -31,7 +31,7 @@ def choose_input_scales(weight: Tensor) -> Tensor:
     """
     peaks = torch.maximum(weight.amax(dim=0), -weight.amin(dim=0)).float()
     usual = weight[:: max(1, len(weight) // _SAMPLED_ROWS)].abs().float().median(dim=0).values
-    ratios = torch.fmax((peaks / peaks.median()).clamp(max=1), usual / usual.median())
+    ratios = torch.fmax((peaks / peaks.median()).clamp(max=1), usual / usual[usual > 0].median())
     ratios = ratios.nan_to_num(nan=1, posinf=1).clamp(2**-20, 2**20)
     return torch.ldexp(torch.ones_like(ratios), (ratios * math.sqrt(0.5)).frexp().exponent)
 

@@ -39,12 +39,13 @@ def test_the_narrowest_matrix_has_tasks_to_spare(tasks_of, arithmetic):
         assert tasks_of(-1, linear.multiply, out, x) >= tasks_each * THREADS
 
 
-def attention_tasks(tasks_of, dtype, tokens):
-    kernels, ids = backend.CpuKernels(THREADS), torch.zeros(tokens, dtype=torch.int32)
+def attention_tasks(tasks_of, dtype, *queries):
+    """Those of the first call, for sequences with so many tokens each in the step."""
+    kernels, ids = backend.CpuKernels(THREADS), torch.zeros(sum(queries), dtype=torch.int32)
     shapes = kernels.block_shapes(HEADS, 16, dtype)
     blocks = KVBlocks(*(torch.empty(1, *shape, dtype=dtype) for shape in shapes), 16)
-    batch = Batch(ids, ids, ids, ids, torch.zeros(1, CONTEXT // 16, dtype=torch.int32), tokens)
-    out = torch.empty(tokens, 4096)
+    table = torch.zeros(len(queries), CONTEXT // 16, dtype=torch.int32)
+    batch, out = Batch(ids, ids, ids, ids, table, max(queries)), torch.empty(len(ids), 4096)
     return tasks_of(0, kernels.attend, out, out, HEADS, blocks, batch, None)
 
 
@@ -53,6 +54,12 @@ def attention_tasks(tasks_of, dtype, tokens):
 def test_integer_attention_has_tasks_to_spare_even_for_one_token(tasks_of, tokens):
     with_work = tokens * HEADS.kv * CONTEXT // SPAN  # at most
     assert 3 * THREADS <= attention_tasks(tasks_of, INT16_PAIRS, tokens) <= with_work
+
+
+@needs_integers
+def test_decodes_beside_a_prompt_get_as_many_tasks_as_alone(tasks_of):
+    alone = attention_tasks(tasks_of, INT16_PAIRS, *[1] * 12)
+    assert attention_tasks(tasks_of, INT16_PAIRS, *[1] * 12, 372) == alone >= 3 * THREADS
 
 
 def test_float_attention_shares_out_one_token_s_query_heads(tasks_of):

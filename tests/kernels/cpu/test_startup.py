@@ -11,7 +11,7 @@ from tests.support.kernels import needs_integers
 from tests.support.models import TINY_AWQ, save_tiny_model
 from warmkv.engine.errors import StartupError
 from warmkv.kernels.cpu.arithmetic import Arithmetic
-from warmkv.kernels.cpu.integer import attention, linear
+from warmkv.kernels.cpu.integer import attention, linear, packing
 from warmkv.kernels.cpu.integer.blocks import INT16_PAIRS
 
 pytestmark = needs_integers
@@ -52,6 +52,21 @@ def test_settings_decide_the_arithmetic_and_the_log_names_it(
     assert f"Computing in {arithmetic.value}, with AVX" in caplog.text
 
 
+def test_w8a8_does_not_claim_8_bit_arithmetic_for_a_packed_checkpoint():
+    with int8_dot_products():
+        assert choice(build_engine(TINY_AWQ, quantization="w8a8"))[0] is Arithmetic.INT16
+
+
+def test_the_check_rounds_weights_from_the_checkpoint_s_own_dtype(model, monkeypatch):
+    def round_weights(rounding, right=packing.round_weights):
+        is_chosen = rounding.weight.dtype == torch.bfloat16
+        return right(rounding._replace(weight=-rounding.weight) if is_chosen else rounding)
+
+    monkeypatch.setattr(packing, "round_weights", round_weights)
+    with pytest.raises(StartupError, match="dense matmul kernel disagrees"):
+        build_engine(model, compute_dtype="int16")
+
+
 def test_without_vnni_w8a8_keeps_16_bit_activations(model, monkeypatch):
     monkeypatch.setattr("warmkv.kernels.cpu.arithmetic.HAS_VNNI", False)
     assert choice(build_engine(model, quantization="w8a8"))[0] is Arithmetic.INT16
@@ -65,7 +80,7 @@ def test_a_cpu_without_integer_dot_products_computes_in_float32_or_says_why_not(
 
 
 def slightly_wrong(multiply):
-    """Leaves out one input of the 640, as a mistake in a layout would."""
+    """Leaves out one input of about 600, as a mistake in a layout would."""
     return lambda *arguments: multiply(
         *arguments[:-1], arguments[-1].index_fill(1, torch.tensor([9]), 0)
     )
@@ -78,7 +93,7 @@ def short_sighted(attend):
 @pytest.mark.parametrize(
     ("module", "function", "spoil", "name"),
     [
-        (linear, "multiply", slightly_wrong, "16-bit matmul"),
+        (linear, "multiply", slightly_wrong, "dense matmul"),
         (attention, "attend", short_sighted, "attention"),
     ],
     ids=["linear", "attention"],
@@ -116,5 +131,5 @@ def test_the_check_notices_a_kernel_that_is_right_but_not_exact(model, monkeypat
         return right(*rest, x * (1 + (len(x) > 1) * 2**-16))
 
     monkeypatch.setattr(linear, "multiply", multiply)
-    with pytest.raises(StartupError, match="16-bit matmul kernel is not exact"):
+    with pytest.raises(StartupError, match="dense matmul kernel is not exact"):
         build_engine(model, compute_dtype="int16")

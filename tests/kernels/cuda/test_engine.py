@@ -170,7 +170,7 @@ def test_blocks_are_copied_on_a_stream_that_follows_the_steps_and_is_waited_for(
     steps = torch.cuda.default_stream()
     patch = mock.patch.multiple(torch.cuda, stream=stream, default_stream=lambda: steps)
     with spy("wait_stream"), spy("synchronize"), patch, Copies():
-        cache.write([cache.spare_block], *blocks)
+        cache.write([cache.spare_block], *map(cache.upload, blocks))
         copied = cache.read([cache.spare_block])
     assert all(map(torch.equal, copied, blocks))
     follow = ("wait_stream", steps)

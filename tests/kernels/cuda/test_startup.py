@@ -113,7 +113,7 @@ def test_auto_takes_the_gpu_passes_the_guard_and_sizes_the_pool_after_a_full_ste
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (FREE_BYTES // widest[0], 0))
     settings = SMALL | {"device": "auto", "max_num_batched_tokens": 4, "kv_cache_fraction": 0.5}
     loaded = load_engine(EngineSettings(**settings), spec)
-    assert loaded.device_name.endswith("(float16, triton attention)")
+    assert loaded.device.name.endswith("(float16, triton attention)")
     blocks = loaded.engine.kv.num_blocks
     assert blocks * loaded.cache.format.block_bytes == FREE_BYTES / 4 * 0.5
 

@@ -12,9 +12,9 @@ from warmkv.kernels.reference import ReferenceKernels
 
 def test_reading_from_the_gpu_and_unpinned_copies_are_caught():
     device = Cpu(EngineSettings(), ReferenceKernels(DEVICE))
-    cache = KVCache(CacheFormat(1, 1, (1,), (1,), torch.float16, "float16"), 2, device)
+    cache = KVCache(CacheFormat(1, 1, (1,), (1,), torch.float16), 2, device)
     blocks = cache.read([1])
-    for call in (lambda: cache.read([1]), lambda: cache.write([0], *blocks)):
+    for call in (lambda: cache.read([1]), lambda: cache.write([0], *map(cache.upload, blocks))):
         with (
             waiting_forbidden(),
             pytest.raises((AssertionError, RuntimeError), match=r"waits|sync"),

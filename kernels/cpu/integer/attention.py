@@ -119,10 +119,14 @@ def _score(like: Tile, p: Paged, keys: Keys, rows: Pointer, scratch: Pointer, co
     for position in range(keys.start & -step, keys.stop, 2 * step):
         low = key_at(p, keys.table, keys.head, position)
         high = key_at(p, keys.table, keys.head, min(position + step, last))
-        dots, values = no_dots(like), _as_far_into_values(p, keys, position) if cold else low
+        dots, low_values, high_values = no_dots(like), low, high
+        if cold:  # the span's first tile, which brings its blocks from memory
+            low_values = _as_far_into_values(p, keys, position)
+            high_values = _as_far_into_values(p, keys, min(position + step, last))
         for i in range(pairs):
-            if cold:  # the span's first tile, which brings its blocks from memory
-                prefetch_far(values + i * LANES)
+            if cold:
+                prefetch_far(low_values + i * HALF)
+                prefetch_far(high_values + i * HALF)
             both = load_word_halves(low + i * HALF, high + i * HALF)
             dots = add_dots(dots, queries + 2 * i, 2 * _ROW, both)
         low_scales, high_scales = as_float32(low + pairs * HALF), as_float32(high + pairs * HALF)
@@ -170,7 +174,8 @@ def _sum_values(like: Tile, p: Paged, keys: Keys, scratch: Pointer, following: K
                 ahead = key_at(p, following.table, keys.head, later) + column * pairs_in_block(p)
                 prefetch_far(ahead + p.value_width * pairs_in_block(p))
             for i in range(position - keys.span, block_stop - keys.span, 2):
-                prefetch_far(ahead)
+                for line in range(0, LANES, 16):
+                    prefetch_far(ahead + line)
                 dots = add_dots(dots, weights + i, 2 * SCORES_ROW, load_words(values))
                 values += LANES
                 ahead += LANES

@@ -61,10 +61,10 @@ def run(arguments: argparse.Namespace) -> None:
     host = http.host if arguments.host is None else arguments.host
     port = http.port if arguments.port is None else arguments.port
     os.environ |= config.controller_options.runtime_env.env_vars | app.runtime_env.env_vars
-    for name, value in (RAY_ENVIRONMENT | _PRIVATE_CLUSTER).items():
-        os.environ.setdefault(name, value)
     ApiKeys.load(settings)  # so that a bad file is reported at once
     _check_address(host, port)
+    for name, value in (RAY_ENVIRONMENT | _PRIVATE_CLUSTER).items():
+        os.environ.setdefault(name, value)
 
     print(f"Starting {settings.model}.", flush=True)
     with _own_processes():

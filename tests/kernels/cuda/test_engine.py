@@ -167,10 +167,10 @@ def test_blocks_are_copied_on_a_stream_that_follows_the_steps_and_is_waited_for(
         real = getattr(side, name)
         return mock.patch.object(side, name, lambda *it: (events.append((name, *it)), real(*it)))
 
-    steps = torch.cuda.default_stream()
+    steps, uploaded = torch.cuda.default_stream(), [cache.upload(it) for it in blocks]
     patch = mock.patch.multiple(torch.cuda, stream=stream, default_stream=lambda: steps)
     with spy("wait_stream"), spy("synchronize"), patch, Copies():
-        cache.write([cache.spare_block], *map(cache.upload, blocks))
+        cache.write([cache.spare_block], *uploaded)
         copied = cache.read([cache.spare_block])
     assert all(map(torch.equal, copied, blocks))
     follow = ("wait_stream", steps)

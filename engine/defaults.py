@@ -37,11 +37,12 @@ def resolve(settings: S, spec: ModelSpec, device: Literal["cpu", "cuda"]) -> S:
             f"max_model_len is {settings.max_model_len}, "
             f"but the model's limit is {spec.context_limit}."
         )
-    if spec.head_size > MAX_HEAD_SIZE[device]:
-        raise StartupError(
-            f"The model's head size is {spec.head_size}; "
-            f"on {device} the limit is {MAX_HEAD_SIZE[device]}."
-        )
+    for name, model in (("model", spec), ("draft model", spec.draft)):
+        if model and model.head_size > MAX_HEAD_SIZE[device]:
+            raise StartupError(
+                f"The {name}'s head size is {model.head_size}; "
+                f"on {device} the limit is {MAX_HEAD_SIZE[device]}."
+            )
     if spec.packing and settings.quantization:  # published codes keep 16-bit activations
         settings = dataclasses.replace(settings, quantization="int8")
     if device == "cuda":
@@ -49,6 +50,8 @@ def resolve(settings: S, spec: ModelSpec, device: Literal["cpu", "cuda"]) -> S:
     chosen = {name: getattr(settings, name) or value for name, value in _DEFAULTS[device].items()}
     if settings.kv_cache_tokens is None:
         chosen["kv_cache_fraction"] = settings.kv_cache_fraction or _KV_CACHE_FRACTION[device]
+    if settings.enable_speculation is None:
+        chosen["enable_speculation"] = device == "cpu" or settings.exact or bool(spec.draft)
     return dataclasses.replace(settings, device=device, **chosen)
 
 

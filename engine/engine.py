@@ -76,7 +76,7 @@ class Engine:
         return (
             self.runner.overlaps
             and launched.started  # or the next step would wait for tokens that nobody samples
-            and not any(chunk.sequence.reads_history for chunk in launched.plan)
+            and not any(it.sequence.reads_history or it.speculates for it in launched.plan)
         )
 
     def _launch(self, plan: list[Chunk]) -> Launched:
@@ -101,6 +101,7 @@ class Engine:
 def _fail(plan: list[Chunk], error: Exception) -> list[ChunkResult]:
     if isinstance(error, DeviceLostError):
         raise error
-    logger.error("A step failed, and with it %d requests.", len(plan), exc_info=error)
+    requests = len({chunk.sequence for chunk in plan})
+    logger.error("A step failed, and with it %d requests.", requests, exc_info=error)
     message = f"The model step failed: {type(error).__name__}."
     return [ChunkResult(fault=Fault.STEP, error=message)] * len(plan)

@@ -129,6 +129,14 @@ class EngineSettings(Settings):
         at_most=MAX_BLOCK_SIZE,
     )
     enable_prefix_caching: bool = setting(True, "Keep finished blocks for later requests.")
+    enable_speculation: bool | None = setting(
+        None,
+        "Verify guessed tokens in the same step. Default: on with a draft_model, and wherever "
+        "answers are exact.",
+    )
+    draft_model: str | None = setting(
+        None, "A small model with the same vocabulary, which guesses the next tokens."
+    )
     max_num_seqs: int | None = setting(
         None, "Most requests in one step. Default: 64 on a CPU, 256 on a GPU.", at_least=1
     )

@@ -18,6 +18,8 @@ from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.scheduler.request import TokenLimits
 from warmkv.engine.scheduler.scheduler import Scheduler
 from warmkv.engine.settings import EngineSettings
+from warmkv.engine.speculation.draft import MAX_DRAFT_TOKENS
+from warmkv.engine.speculation.startup import build_speculator
 from warmkv.engine.worker.devices import Cpu, CpuArithmeticError, Device, Gpu
 from warmkv.engine.worker.kv_cache import CacheFormat, KVCache
 from warmkv.engine.worker.runner import Runner
@@ -93,45 +95,69 @@ def _load(
     assert settings.block_size
     assert settings.max_num_seqs
     assert settings.max_num_batched_tokens
-    kernels, block_size = device.kernels, settings.block_size
-    step_tokens = settings.max_num_batched_tokens
-    sequences = min(settings.max_num_seqs, step_tokens)
+    block_size, step_tokens = settings.block_size, settings.max_num_batched_tokens
+    rows = sequences = min(settings.max_num_seqs, step_tokens)
+    if settings.enable_speculation:  # even a batch of one has room for a whole draft
+        rows = min(max(sequences, 1 + MAX_DRAFT_TOKENS), step_tokens)
     longest = min(settings.max_model_len or settings.kv_cache_tokens or 2**31, spec.context_limit)
-    decoder = Decoder(spec, weights, kernels, step_tokens, longest)
+    decoders = [Decoder(spec, weights, device.kernels, step_tokens, longest)]
+    if spec.draft and settings.enable_speculation:
+        weights = CheckpointWeights(spec.draft, settings)
+        decoders.append(Decoder(spec.draft, weights, device.kernels, step_tokens, longest))
     device.check_kernels(spec, block_size)
-    shapes = kernels.block_shapes(decoder.heads, block_size, device.kv_dtype)
-    form = CacheFormat(spec.layers, block_size, *shapes, device.kv_dtype)
+    forms = [_cache_format(decoder, device, block_size) for decoder in decoders]
 
-    def run_largest_step() -> Runner:
-        trial = Runner(decoder, KVCache(form, 0, device), device, sequences, longest)
-        warm_up(trial, tokens=step_tokens, sequences=sequences, max_length=longest)
-        return trial
+    def make_runners(blocks: int, length: int) -> list[Runner]:
+        """The target's, then any draft model's."""
+        return [
+            Runner(
+                *(decoder, KVCache(form, blocks, device), device, rows),
+                min(length, decoder.spec.context_limit),
+                scores_all=decoder is not decoders[0],
+            )
+            for decoder, form in zip(decoders, forms, strict=True)
+        ]
 
-    blocks = _pool_blocks(settings, form, device.free_bytes(run_largest_step))
+    def run_largest_step() -> list[Runner]:
+        for trial in (trials := make_runners(0, longest)):
+            warm_up(trial, tokens=step_tokens, sequences=rows)
+        return trials
+
+    block_bytes = sum(form.block_bytes for form in forms)
+    blocks = _pool_blocks(settings, block_bytes, device.free_bytes(run_largest_step))
     longest = context_length(settings, spec, blocks * block_size)
+    runners = make_runners(blocks, longest)
+    for runner in runners:
+        if device.overlaps:
+            runner.record_decode_steps()  # a capture would wait for the step in flight
+        for tokens in (min(2, step_tokens), 1):  # both kinds of step, so no user waits for a JIT
+            warm_up(runner, tokens=tokens, sequences=1)
+    kv = KVCacheManager(blocks, block_size, caching=settings.enable_prefix_caching)
     scheduler = Scheduler(
-        KVCacheManager(blocks, block_size, caching=settings.enable_prefix_caching),
+        kv,
         TokenLimits(spec.vocab_size, longest, spec.end_tokens),
         max_sequences=sequences,
         max_step_tokens=step_tokens,
+        speculator=build_speculator(kv, *runners) if settings.enable_speculation else None,
     )
-    runner = Runner(decoder, KVCache(form, blocks, device), device, sequences, longest)
-    if device.overlaps:
-        runner.record_decode_steps()  # a capture would wait for the step in flight
-    for tokens in (min(2, step_tokens), 1):  # both kinds of step, so that no user waits for a JIT
-        warm_up(runner, tokens=tokens, sequences=1, max_length=longest)
-    return LoadedEngine(Engine(scheduler, runner), runner.cache, device, settings, spec)
+    return LoadedEngine(Engine(scheduler, runners[0]), runners[0].cache, device, settings, spec)
 
 
-def _pool_blocks(settings: EngineSettings, form: CacheFormat, free_bytes: int) -> int:
+def _cache_format(decoder: Decoder, device: Device, block_size: int) -> CacheFormat:
+    shapes = device.kernels.block_shapes(decoder.heads, block_size, device.kv_dtype)
+    return CacheFormat(decoder.spec.layers, block_size, *shapes, device.kv_dtype)
+
+
+def _pool_blocks(settings: EngineSettings, block_bytes: int, free_bytes: int) -> int:
+    assert settings.block_size
     if settings.kv_cache_tokens is None:
         assert settings.kv_cache_fraction
-        return int(free_bytes * settings.kv_cache_fraction) // form.block_bytes
-    blocks = settings.kv_cache_tokens // form.block_size
-    if blocks * form.block_bytes > free_bytes:
+        return int(free_bytes * settings.kv_cache_fraction) // block_bytes
+    blocks = settings.kv_cache_tokens // settings.block_size
+    if blocks * block_bytes > free_bytes:
         raise StartupError(
             f"A KV pool of {settings.kv_cache_tokens} tokens needs "
-            f"{blocks * form.block_bytes / 2**30:.1f} GiB, but {free_bytes / 2**30:.1f} GiB are "
-            f"free. Set kv_cache_tokens under {free_bytes // form.block_bytes * form.block_size}."
+            f"{blocks * block_bytes / 2**30:.1f} GiB, but {free_bytes / 2**30:.1f} GiB are "
+            f"free. Set kv_cache_tokens under {free_bytes // block_bytes * settings.block_size}."
         )
     return blocks

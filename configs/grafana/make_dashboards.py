@@ -106,6 +106,16 @@ OVERVIEW: dict[str, list[Panel]] = {
         graph("Batch size", "The mean number of requests in a step.", "none",
               mean("step_batch_size")),
     ],
+    "Does speculation pay?": [
+        graph("Drafted tokens", "Guessed tokens that were verified, by source.", "cps",
+              {"{{source}}": rate(replicas("drafted_tokens_total"), "source")}, stacked=True),
+        graph("Accepted tokens", "Tokens that needed no step of their own.", "cps",
+              {"{{source}}": rate(replicas("accepted_tokens_total"), "source")}, stacked=True),
+        graph("Acceptance", "The share of drafted tokens that were right.", "percentunit", {
+            "{{source}}": rate(replicas("accepted_tokens_total"), "source") + " / "
+                          + rate(replicas("drafted_tokens_total"), "source"),
+        }),
+    ],
     "How busy?": [
         graph("Responses", "By HTTP status. 429 and 503 are refusals; at 499 the client left.",
               "reqps", {"{{status}}": rate(fleet(RESPONSES), "status") + " > 0"}, stacked=True),

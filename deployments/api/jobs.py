@@ -230,6 +230,9 @@ class ServedModel:
         if grammar and params.min_tokens:  # a grammar may allow nothing but the end
             raise RequestError("min_tokens cannot be used with a schema.", "min_tokens")
         limits, requests = self.limits(), []
+        prediction = None
+        if body.prediction:
+            prediction = self._tokenizer.beginning(body.prediction.text, limits.max_model_len)
         for index, prompt in enumerate(prompts):
             request = Request(
                 id=f"{outcome.id}-{index}",
@@ -239,6 +242,7 @@ class ServedModel:
                 tenant=outcome.tenant,
                 namespace=cache_namespace(outcome.tenant, body.cache_salt),
                 grammar=grammar,
+                prediction=prediction,
             )
             limits.check(request)
             _check_room(body, len(prompt), limits.max_model_len)

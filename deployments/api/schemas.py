@@ -103,6 +103,16 @@ class ResponseFormat(Fields):
     json_schema: JsonSchema | None = None
 
 
+class Prediction(Fields):
+    type: Literal["content"] = "content"
+    content: str | Parts[ContentPart]
+
+    @property
+    def text(self) -> str:
+        parts = self.content
+        return parts if isinstance(parts, str) else "".join(part.text or "" for part in parts)
+
+
 class StreamOptions(Fields):
     include_usage: bool = False
 
@@ -137,6 +147,7 @@ class GenerationBody(Body, Sampling):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
     cache_salt: str | None = Field(None, max_length=MAX_SALT_CHARS)
+    prediction: Prediction | None = None
     echo: bool = False
 
 

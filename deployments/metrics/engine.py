@@ -7,6 +7,7 @@ from prometheus_client import Metric
 from warmkv.deployments.metrics.instruments import SECONDS, TOKEN_SECONDS, Instruments, reading
 from warmkv.engine.scheduler.scheduler import Scheduler
 from warmkv.engine.scheduler.sequence import Chunk
+from warmkv.engine.speculation.draft import SOURCES
 
 BATCH_SIZES = [2**power for power in range(11)]
 
@@ -24,15 +25,25 @@ class EngineMetrics:
         self._batch_size = make.histogram("step_batch_size", "Requests in a step.", BATCH_SIZES)
         self._computed = make.counter("computed_tokens", "Tokens that went through the model.")
         self._sampled = make.counter("sampled_tokens", "Tokens that the model produced.")
+        self._drafted = make.counter(
+            "drafted_tokens", "Guessed tokens that were verified.", source=SOURCES
+        )
+        self._accepted = make.counter(
+            "accepted_tokens", "Those of them that were right.", source=SOURCES
+        )
         self._queries = make.counter("prefix_cache_queries", "Prompt tokens of started requests.")
         self._hits = make.counter("prefix_cache_hits", "Those of them that were in the cache.")
 
     def observe(self, plan: list[Chunk], seconds: float) -> None:
         """Count a step that has just ended."""
         self._step_s.observe(seconds)
-        self._batch_size.observe(len(plan))
+        drafts = [chunk for chunk in plan if chunk.draft]
+        self._batch_size.observe(len(plan) - len(drafts))
         self._computed.inc(sum([chunk.stop - chunk.start for chunk in plan]))
-        self._sampled.inc(sum([chunk.samples for chunk in plan]))
+        self._sampled.inc(sum([it.is_accepted if it.draft else it.samples for it in plan]))
+        for chunk in drafts:
+            self._drafted.labels(chunk.source).inc()
+            self._accepted.labels(chunk.source).inc(chunk.is_accepted)
         for sequence in [chunk.sequence for chunk in plan if chunk.starts_sequence]:
             self._queue_s.observe(max(0, time.monotonic() - seconds - sequence.request.arrived_at))
             self._queries.inc(len(sequence.request.prompt))

@@ -16,6 +16,7 @@ from warmkv.engine.models.checkpoint import read_json
 from warmkv.engine.models.spec import ModelSpec
 
 CACHED_GRAMMARS = 32
+KEPT_MASKS = 32  # a draft's masks are needed again when its rows are sampled
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the answer so far
 # llguidance recurses along a schema's `$ref`s, and an overflow would end the whole process.
 _STACK_BYTES = 2**29  # only what is used takes memory
@@ -23,24 +24,44 @@ _STACK_SIZE_LOCK = threading.Lock()
 
 
 class GrammarConstraint:
-    """Follows one answer through a grammar, from its first token or from any later one."""
+    """Follows one answer through a grammar, from any token on, and back out of a draft."""
 
-    def __init__(self, matcher: LLMatcher, spec: ModelSpec) -> None:
-        self._matcher = matcher
-        self._end_tokens = spec.end_tokens
-        self._consumed = 0
+    def __init__(self, start: LLMatcher, spec: ModelSpec) -> None:
+        self._start, self._end_tokens = start, spec.end_tokens
+        self._restart()
 
     def allowed_tokens(self, output: array[int]) -> bytes:
+        common = min(len(output), len(self._output))
+        while output[:common] != self._output[:common]:
+            common -= 1
+        if common == len(output) and common in self._masks:
+            return self._masks[common]
+        self._roll_back(common)
         matcher = self._matcher
-        for token in output[self._consumed :]:
+        for token in output[len(self._output) :]:
             # Under `ignore_eos` many end tokens follow a complete answer. A matcher takes one.
-            if not (token in self._end_tokens and matcher.is_stopped()):
+            self._consumed.append(not (token in self._end_tokens and matcher.is_stopped()))
+            self._output.append(token)
+            if self._consumed[-1]:
                 matcher.consume_token(token)
-        self._consumed = len(output)
-        mask = matcher.compute_bitmask()
+        mask = self._masks[len(output)] = matcher.compute_bitmask()
         if matcher.is_error():
+            self._restart()  # a matcher never recovers, but the cause may be a draft
             raise ValueError(f"The answer could not be held to its schema: {matcher.get_error()}")
         return mask
+
+    def _restart(self) -> None:
+        self._matcher = self._start.deep_copy()
+        self._output = array("i")
+        self._consumed: list[bool] = []  # for each token of `_output`
+        self._masks: dict[int, bytes] = {}  # after the latest few of them, by their number
+
+    def _roll_back(self, length: int) -> None:
+        tokens = sum(self._consumed[length:])
+        del self._output[length:], self._consumed[length:]
+        self._masks = {at: it for at, it in self._masks.items() if 0 <= length - at < KEPT_MASKS}
+        if tokens and not self._matcher.rollback(tokens):
+            self._restart()
 
 
 class GrammarCompiler:
@@ -66,7 +87,7 @@ class GrammarCompiler:
 
         Tenants share nothing here, or a quick answer would betray another's schema.
         """
-        return GrammarConstraint(self._compile_once(grammar, tenant).deep_copy(), self._spec)
+        return GrammarConstraint(self._compile_once(grammar, tenant), self._spec)
 
     def _compile(self, grammar: str, _tenant: str) -> LLMatcher:
         def build() -> LLMatcher:

@@ -56,6 +56,10 @@ class Tokenizer:
             length *= 2
         return array("i", self._encode(text, add_special_tokens))
 
+    def beginning(self, text: str, limit: int) -> array[int]:
+        """At most `limit` tokens of a text that may be cut short."""
+        return array("i", self._encode(text[: limit * _CHARS_PER_TOKEN], False)[:limit])
+
     def decode(self, tokens: Iterable[int]) -> str:
         text: str = self._encoder.decode(list(tokens), skip_special_tokens=False)
         return text

@@ -1,6 +1,6 @@
 """Reads a checkpoint's config into a `ModelSpec`, and refuses what the decoder cannot run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +68,31 @@ _SIZES = (
 
 
 def read_spec(settings: EngineSettings) -> ModelSpec:
-    checkpoint = Checkpoint.find(settings.model, settings.revision)
+    spec = _read(Checkpoint.find(settings.model, settings.revision))
+    if settings.draft_model is None or settings.enable_speculation is False:
+        return spec
+    try:
+        draft = _read(Checkpoint.find(settings.draft_model))
+    except StartupError as error:
+        raise StartupError(f"Setting 'draft_model': {error}") from error
+    _check_vocabularies(spec.checkpoint, draft.checkpoint)
+    return replace(spec, draft=draft)
+
+
+def _check_vocabularies(target: Checkpoint, draft: Checkpoint) -> None:
+    """Added tokens may differ, as between a base model and its chat tune. They are few."""
+    ours, theirs = (
+        read_json(it.folder() / "tokenizer.json").get("model", {}).get("vocab")
+        for it in (target, draft)
+    )
+    if ours != theirs:
+        raise StartupError(
+            f"The draft model {draft.name!r} has another vocabulary than {target.name!r}. "
+            "Choose a smaller model of the same family."
+        )
+
+
+def _read(checkpoint: Checkpoint) -> ModelSpec:
     path = checkpoint.folder() / "config.json"
     if not path.exists():
         raise StartupError(f"Model {checkpoint.name!r} has no config.json.")

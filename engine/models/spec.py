@@ -1,6 +1,6 @@
 """A model's description as plain data, so that a replica need not import transformers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from warmkv.engine.models.checkpoint import Checkpoint
 
@@ -38,3 +38,4 @@ class ModelSpec:
     window: int | None = None  # how many keys a query sees in `windowed_layers`
     windowed_layers: frozenset[int] = frozenset()
     packing: Packing | None = None
+    draft: "ModelSpec | None" = field(default=None, compare=False)  # it changes no answer

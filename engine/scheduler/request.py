@@ -25,6 +25,7 @@ class Request:
     tenant: str = ""  # the scheduler shares its slots fairly between tenants
     namespace: str = ""  # only requests with equal namespaces share blocks
     grammar: str | None = None
+    prediction: array[int] | None = None  # text that the answer may repeat
     output: tuple[int, ...] = ()  # tokens that another engine already generated
     arrived_at: float = 0.0  # at the replica, by that process's `time.monotonic`
 

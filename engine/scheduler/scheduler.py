@@ -20,7 +20,14 @@ from warmkv.engine.errors import RequestError
 from warmkv.engine.kv.block import Lease
 from warmkv.engine.kv.manager import KVCacheManager, NextBlock
 from warmkv.engine.scheduler.request import FinishReason, Request, TokenLimits, Update
-from warmkv.engine.scheduler.sequence import Chunk, ChunkResult, Constraint, Fault, Sequence
+from warmkv.engine.scheduler.sequence import (
+    Chunk,
+    ChunkResult,
+    Constraint,
+    Fault,
+    Sequence,
+    Speculator,
+)
 from warmkv.engine.scheduler.waiting_queue import WaitingQueue
 
 MAX_REFUSALS = 8  # tenants whose first sequence does not fit, before a step stops looking
@@ -30,12 +37,19 @@ class Scheduler:
     """Call `schedule`, run the plan, then `commit` it. One more plan may be made in between."""
 
     def __init__(
-        self, kv: KVCacheManager, limits: TokenLimits, *, max_sequences: int, max_step_tokens: int
+        self,
+        kv: KVCacheManager,
+        limits: TokenLimits,
+        *,
+        max_sequences: int,
+        max_step_tokens: int,
+        speculator: Speculator | None = None,
     ) -> None:
         if limits.max_model_len > kv.num_tokens:
             raise ValueError("The pool must hold one sequence of the greatest length.")
         self.kv = kv
         self.limits = limits
+        self.speculator = speculator
         self.max_step_tokens = max_step_tokens
         # Every running sequence can have at least one token of each step.
         self.max_sequences = min(max_sequences, max_step_tokens)
@@ -75,14 +89,16 @@ class Scheduler:
         for chunk in plan:
             if not chunk.sequence.has_started:
                 chunk.sequence.has_started = chunk.starts_sequence = True
-        return plan
+        return self.speculator.extend(plan) if self.speculator and plan else plan
 
     def commit(self, plan: list[Chunk], results: list[ChunkResult]) -> list[Update]:
         """Take in what a step computed."""
         updates = []
         for chunk, result in zip(plan, results, strict=True):
             # A sequence that has ended or been preempted since the plan has lost that lease.
-            if chunk.lease is chunk.sequence.lease and (update := self._advance(chunk, result)):
+            if chunk.lease is not chunk.sequence.lease or (chunk.draft and not self._verify(chunk)):
+                continue
+            if update := self._advance(chunk, result):
                 updates.append(update)
         return updates
 
@@ -229,6 +245,16 @@ class Scheduler:
         if not counts[tenant]:
             del counts[tenant]
 
+    def _verify(self, chunk: Chunk) -> bool:
+        """Whether a draft token, like all before it, is the token that was sampled in its place."""
+        sequence, at = chunk.sequence, chunk.start
+        chunk.is_accepted = sequence.computed == at and sequence.tokens[at] == chunk.draft[-1]
+        if chunk.is_accepted:
+            sequence.planned = chunk.stop
+        else:
+            self.kv.trim(chunk.lease, -(-sequence.computed // self.kv.block_size))
+        return chunk.is_accepted
+
     def _advance(self, chunk: Chunk, result: ChunkResult) -> Update | None:
         sequence, token = chunk.sequence, result.token
         update = Update(sequence.request.id, sequence.cached_tokens, error=result.error)
@@ -267,6 +293,8 @@ class Scheduler:
         else:
             self._stop_running(sequence, discard=discard)
         del self.sequences[sequence.request.id]
+        if self.speculator:
+            self.speculator.finish(sequence)
         update.finish_reason = reason
         return update
 

@@ -16,7 +16,7 @@ class Constraint(Protocol):
     """Restricts which token may come next, as a grammar does."""
 
     def allowed_tokens(self, output: array[int]) -> bytes:
-        """One bit a token, lowest bit first. `output` only ever grows from call to call."""
+        """One bit a token, lowest bit first. Between calls, only the end of `output` changes."""
 
 
 class Sequence:
@@ -54,6 +54,9 @@ class Sequence:
         if request.scores_prompt:
             self.prompt_logprobs = []
 
+    def output(self, draft: tuple[int, ...] = ()) -> array[int]:
+        return self.tokens[len(self.request.prompt) :] + array("i", draft)
+
     @property
     def reusable_blocks(self) -> int:
         scored = None if self.prompt_logprobs is None else len(self.prompt_logprobs)
@@ -64,8 +67,8 @@ class Sequence:
 class Chunk:
     """One sequence's part of a step: compute positions `start` to `stop`, maybe sample the next.
 
-    When `start == len(sequence.tokens)`, the step was planned ahead and its one input token is
-    the one that the step before is still sampling.
+    Positions past the sequence's known tokens hold its `draft`. Without one, the step was planned
+    ahead, and its one input token is the one that the step before is still sampling.
     """
 
     sequence: Sequence
@@ -73,7 +76,31 @@ class Chunk:
     start: int
     stop: int
     samples: bool
+    draft: tuple[int, ...] = ()
+    source: str = ""  # of the draft's last token
+    speculates: bool = False  # the next plan may have a draft, so it needs this step's result
     starts_sequence: bool = False
+    is_accepted: bool = False  # after the step: its draft was what the sequence sampled
+
+    @property
+    def tokens(self) -> array[int]:
+        """Its inputs, which are unknown and so empty if it was planned ahead."""
+        known = self.sequence.tokens
+        drafted = self.draft[max(self.start - len(known), 0) : max(self.stop - len(known), 0)]
+        return known[self.start : self.stop] + array("i", drafted)
+
+    @property
+    def is_decode(self) -> bool:
+        is_scored = self.sequence.prompt_logprobs is not None
+        return self.stop - self.start == 1 and self.samples and not is_scored
+
+
+class Speculator(Protocol):
+    def extend(self, plan: list[Chunk]) -> list[Chunk]:
+        """Put a chunk for each draft token after its sequence's, and lease room for it."""
+
+    def finish(self, sequence: Sequence) -> None:
+        """`sequence` has ended."""
 
 
 class Fault(Enum):

@@ -34,7 +34,7 @@ class StepInputs:
         sequence_ids: list[int] = []
         blocks = 1
         for row, chunk in enumerate(plan):
-            token_ids += chunk.sequence.tokens[chunk.start : chunk.stop] or (0,)
+            token_ids += chunk.tokens or (0,)
             positions += range(chunk.start, chunk.stop)
             sequence_ids += [row] * (chunk.stop - chunk.start)
             query_starts[row + 1] = len(positions)

@@ -56,18 +56,22 @@ class LogitRules:
             if params.logit_bias:
                 biases.add(row, list(params.logit_bias), list(params.logit_bias.values()))
             if params.repetition_penalty != 1 or params.counts_output:
-                history = self._histories[sequence] = earlier.get(sequence) or History(sequence)
+                known = self._histories.get(sequence) or earlier.get(sequence)
+                history = self._histories[sequence] = known or History(sequence)
                 history.catch_up()
                 if params.repetition_penalty != 1:
                     repeats.add(row, history.distinct, params.repetition_penalty)
+                    repeats.add(row, chunk.draft, params.repetition_penalty)
                     last_repeats.add(row, [0], params.repetition_penalty)
                 if params.counts_output:
-                    counts = np.array(list(history.generated.values()))
+                    generated = history.generated.copy() if chunk.draft else history.generated
+                    generated.update(chunk.draft)
+                    counts = np.array(list(generated.values()))
                     penalty = params.presence_penalty + params.frequency_penalty * counts
-                    penalties.add(row, list(history.generated), -penalty)
+                    penalties.add(row, list(generated), -penalty)
             if sequence.constraint is not None:
                 try:
-                    masks[row] = sequence.constraint.allowed_tokens(sequence.tokens[prompt_length:])
+                    masks[row] = sequence.constraint.allowed_tokens(sequence.output(chunk.draft))
                 except ValueError as error:
                     errors[row] = str(error)
             elif chunk.stop - prompt_length < params.min_tokens:
@@ -95,7 +99,7 @@ def _penalize_repeats(
 ) -> None:
     """`last` has token 0 in the place of each row's last token, which only the device knows.
 
-    If that token is also in `known`, the same value is written twice.
+    Where a token is listed more than once, the same value is written each time.
     """
     if known.parts:
         flat, vocab_size = logits.view(-1), logits.shape[1]

@@ -28,8 +28,17 @@ KEPT_MIXED_STEPS = 32  # shapes recur: a whole budget of prefill, or the last bl
 
 class Runner:
     def __init__(
-        self, decoder: Decoder, cache: KVCache, device: Device, max_sequences: int, max_length: int
+        self,
+        decoder: Decoder,
+        cache: KVCache,
+        device: Device,
+        max_rows: int,
+        max_length: int,
+        *,
+        scores_all: bool = False,
     ) -> None:
+        """A step has at most `max_rows` chunks. `scores_all` gives every draw its logprob."""
+        self.max_rows, self.max_length = max_rows, max_length
         self.decoder = decoder
         self.cache = cache
         self.overlaps = device.overlaps
@@ -37,14 +46,14 @@ class Runner:
         self._device = device
         max_blocks = -(-max_length // cache.format.block_size)
         self._inputs = StepInputs(
-            device, len(decoder.hidden), max_sequences, max_blocks, cache.spare_block
+            device, len(decoder.hidden), max_rows, max_blocks, cache.spare_block
         )
         self._logits = torch.empty(
-            max_sequences, decoder.spec.vocab_size, dtype=torch.float32, device=kernels.device
+            max_rows, decoder.spec.vocab_size, dtype=torch.float32, device=kernels.device
         )
-        self._sampler = Sampler(kernels, device, max_sequences)
+        self._sampler = Sampler(kernels, device, max_rows, scores_all)
         self._sampled_rows: dict[str, int] = {}  # by request id, in the step last launched
-        self._decode_sizes = device.decode_sizes(max_sequences)
+        self._decode_sizes = device.decode_sizes(max_rows)
         self._decode_steps: dict[int, Callable[[], None]] = {}  # recorded, by batch size
         inputs = self._inputs
 
@@ -63,12 +72,7 @@ class Runner:
             self._decode_step(size)
 
     def launch(self, plan: list[Chunk]) -> PendingResults:
-        only_decodes = all(
-            chunk.stop - chunk.start == 1
-            and chunk.samples
-            and chunk.sequence.prompt_logprobs is None
-            for chunk in plan
-        )
+        only_decodes = all(chunk.is_decode for chunk in plan)
         try:
             read = self._decode(plan) if only_decodes else self._run_mixed(plan)
             fence = self._device.fence()
@@ -147,7 +151,7 @@ class Runner:
         moves = [
             (self._sampled_rows[chunk.sequence.request.id], end - 1)
             for chunk, end in zip(plan, ends, strict=True)
-            if chunk.start == len(chunk.sequence.tokens)
+            if chunk.start == len(chunk.sequence.tokens) and not chunk.draft
         ]
         if moves:
             rows, places = self._device.upload(np.array(moves, np.int64).T)

@@ -36,12 +36,13 @@ def uniform(seed: int, choice: int, position: int) -> float:
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, device: Device, max_sequences: int) -> None:
+    def __init__(self, kernels: Kernels, device: Device, max_rows: int, scores_all: bool) -> None:
+        self._scores_all = scores_all
         self._kernels = kernels
         self._device = device
         self._rules = LogitRules(device)
         # The last draw, by row. It stays on the device for a step that is launched ahead.
-        self.tokens = torch.zeros(max_sequences, dtype=torch.int32, device=kernels.device)
+        self.tokens = torch.zeros(max_rows, dtype=torch.int32, device=kernels.device)
 
     def sample(self, logits: Tensor, chunks: list[Chunk], last_tokens: Tensor) -> PendingResults:
         """Draw each chunk's next token from its row of `logits`, which this overwrites."""
@@ -51,6 +52,8 @@ class Sampler:
             for row, chunk in enumerate(chunks)
             if (alternatives := chunk.sequence.request.params.logprobs) is not None
         }
+        if self._scores_all:
+            reported = dict.fromkeys(range(len(chunks)), 0)
         if reported:
             rows = device.upload(np.array(list(reported), np.int64))
             raw_logits = logits.index_select(0, rows)

@@ -1,0 +1,57 @@
+"""Builds a speculator for a loaded engine."""
+
+import math
+import time
+
+from warmkv.engine.kv.manager import KVCacheManager
+from warmkv.engine.scheduler.request import TokenLimits
+from warmkv.engine.speculation.budget import StepCosts
+from warmkv.engine.speculation.draft import DraftSource
+from warmkv.engine.speculation.grammar import GrammarSource
+from warmkv.engine.speculation.lookup import LookupSource
+from warmkv.engine.speculation.model import ModelSource
+from warmkv.engine.speculation.speculator import DraftSpeculator
+from warmkv.engine.worker.runner import Runner
+from warmkv.engine.worker.warm_up import plain_decodes
+
+REPEATS = 3
+CLEARLY_SLOWER = 1.5  # than one row
+
+
+def build_speculator(
+    kv: KVCacheManager, target: Runner, draft: Runner | None = None
+) -> DraftSpeculator:
+    sources: list[DraftSource] = [GrammarSource(), LookupSource(keeps_history=kv.caching)]
+    if draft:
+        limits = TokenLimits(draft.decoder.spec.vocab_size, draft.max_length)
+        step_tokens = len(draft.decoder.hidden)
+        sources.append(ModelSource(kv, draft, limits, measure(draft), step_tokens))
+    return DraftSpeculator(
+        kv,
+        sources,
+        measure(target),
+        vocab_size=target.decoder.spec.vocab_size,
+        max_rows=target.max_rows,
+        overlaps=target.overlaps,
+    )
+
+
+def measure(runner: Runner) -> StepCosts:
+    """Time a step of one row, and one with enough rows to be bound by arithmetic."""
+
+    def seconds(rows: int) -> float:
+        plan, best = plain_decodes(runner, rows), math.inf
+        for _ in range(REPEATS):
+            started = time.perf_counter()
+            runner.launch(plan)()
+            best = min(best, time.perf_counter() - started)
+        return best
+
+    one_s, rows = seconds(1), min(12, runner.max_rows)
+    while (many_s := seconds(rows)) < CLEARLY_SLOWER * one_s and rows < runner.max_rows:
+        rows = min(4 * rows, runner.max_rows)
+    row_s = math.sqrt(max(many_s**2 - one_s**2, 0)) / rows
+    spec = runner.decoder.spec
+    queries, keys = spec.query_heads * spec.head_size, spec.kv_heads * spec.head_size
+    layer_weights = spec.hidden_size * (2 * queries + 2 * keys + 3 * spec.intermediate_size)
+    return StepCosts(one_s, row_s, doubling_context=layer_weights / (2 * queries))

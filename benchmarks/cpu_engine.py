@@ -27,7 +27,8 @@ def time_workload(llm: LLM, name: str) -> None:
     """As in `warmkv bench`, except that all users take each turn together."""
     workload = WORKLOADS[name]
     turns = zip(*workload.conversations(), strict=True)
-    total = sum(seconds(llm, list(prompts), workload.output_tokens) for prompts in turns)
+    batches = ([body["prompt"] for body in turn] for turn in turns)
+    total = sum(seconds(llm, prompts, workload.output_tokens) for prompts in batches)
     print(f"{name}: {total:.2f} s")
 
 
@@ -45,7 +46,8 @@ def main() -> None:
     parser.add_argument("benchmarks", nargs="+", choices=[*WORKLOADS, "context"])
     add_setting_flags(parser, EngineSettings)
     arguments = parser.parse_args()
-    llm = LLM(**given_settings(arguments, EngineSettings))
+    # Random ids make a small model repeat itself, which would flatter speculation.
+    llm = LLM(**{"enable_speculation": False} | given_settings(arguments, EngineSettings))
     for name in arguments.benchmarks:
         if name == "context":
             time_contexts(llm)

@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 LINKED = ["configs", "deployments", "engine", "kernels"]
 BUILD = "from setuptools import build_meta; build_meta.build_wheel('dist')"
-IMPORT = "import warmkv.deployments.app as app; print(app.__file__)"
+IMPORT = "import warmkv.cli.bench, warmkv.deployments.app as app; print(app.__file__)"
 
 
 def test_a_wheel_has_every_file_and_imports_outside_the_checkout(tmp_path):

@@ -120,8 +120,10 @@ class ModelSource:
             logger.exception("A step of the draft model failed. Its requests go on without it.")
             return
         for (draft, _, slots, marks), result in zip(plan, results, strict=True):
+            if result.fault:
+                continue
             self._marks[slots] = marks
-            if result.token is not None and result.logprobs and not result.fault:
+            if result.token is not None and result.logprobs:
                 level = bisect_right(_PROBABILITIES, math.exp(result.logprobs.logprob))
                 draft.consider([Guess(result.token, KINDS[level])])
 

@@ -103,7 +103,7 @@ async def test_first_token_time_waits_for_a_token_and_not_for_the_rest(bench, se
 def test_figures_follow_their_definitions():
     workload = Workload(users=1, turns=1, system_tokens=0, turn_tokens=100, output_tokens=9)
     repeats = [
-        Repeat(seconds, [Answer(100, cached, ttft_s, ttft_s + 0.8, [0.3, 0.5])])
+        Repeat(seconds, [Answer(100, cached, ttft_s, ttft_s + 0.8, [0.3, 0.5], 9)])
         for seconds, cached, ttft_s in [(50, None, 3), (2, 60, 1), (4, 30, 2)]
     ]
     result = summarize(workload, repeats)

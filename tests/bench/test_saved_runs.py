@@ -33,9 +33,11 @@ def test_a_run_survives_saving_as_editors_and_shells_do(tmp_path, encoding):
 
 
 async def test_comparison_and_chart_show_every_run_with_its_label_as_text(bench):
+    rate = load_run(FIRST).results["chat"].output_tokens_per_s
+
     def twice_as_fast_at_chat_alone(run):
         chat = run["results"]["chat"]
-        chat |= {"seconds": chat["seconds"] / 2, "output_tokens_per_s": 1234}
+        chat |= {"seconds": chat["seconds"] / 2, "output_tokens_per_s": 2 * rate}
         run["results"] = {"chat": chat}
 
     label = r"_$\odd$ [/b] :smile:"
@@ -45,7 +47,7 @@ async def test_comparison_and_chart_show_every_run_with_its_label_as_text(bench)
     assert "\x1b" not in printed.out
     assert printed.out.count("2.00x") == 1
     texts = set(ElementTree.parse("a.svg").getroot().itertext())
-    assert {"llama.cpp", label, "1,234 tokens/s", "n/a", "single", "chat"} <= texts
+    assert {"llama.cpp", label, f"{2 * rate:.1f} tokens/s", "n/a", "single", "chat"} <= texts
 
 
 async def test_runs_with_one_label_are_told_apart_by_path(bench):

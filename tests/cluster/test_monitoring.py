@@ -42,8 +42,8 @@ class Story:
         self.server, self.prometheus = server, prometheus
         self.told = Counter()
 
-    def start(self, prompt, max_tokens=2):
-        return Stream(self.server, prompt=prompt, max_tokens=max_tokens)
+    def start(self, prompt, max_tokens=2, **fields):
+        return Stream(self.server, prompt=prompt, max_tokens=max_tokens, **fields)
 
     def finish(self, *streams):
         for stream in streams:
@@ -86,6 +86,7 @@ class Story:
         wait_until(reports_show_no_load, "the routers' reports are up to date")
         self.finish(self.start(early))
         self.finish(*(self.start(early) for _ in range(4)))
+        self.finish(self.start(new_prompt(10), max_tokens=50, logit_bias={9: 100}))  # so, drafts
 
     def occupy(self, replica):
         """Start slow streams until one runs on `replica`."""

@@ -11,6 +11,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from tests.support.drafts import Oracle, accepted, drafted, speculate
 from tests.support.emulation import int8_dot_products
 from tests.support.engines import Driver, assert_clean, build_engine, make_request
 from tests.support.models import SMOL, save_tiny_model
@@ -161,6 +162,15 @@ def test_after_a_preemption_for_want_of_blocks(loaded, requests):
 def test_with_any_thread_count_and_block_size(build, requests, cold, threads, block_size):
     engine = build(threads=threads, block_size=block_size)
     assert serve(Driver(engine), requests)[0] == cold
+
+
+def test_with_right_and_wrong_drafts(loaded, requests, cold):
+    known = {it.id: [token for token, _ in pairs] for it, pairs in zip(requests, cold, strict=True)}
+    driver = restart(loaded)
+    speculate(driver.engine, Oracle(known, lambda token, at: token + (at == 5)))
+    answers, plans = serve(driver, requests)
+    assert len(requests) < len(accepted(plans)) < len(drafted(plans))
+    assert answers == cold
 
 
 def test_scoring_an_answer_gives_the_logprobs_that_it_was_generated_with(loaded, requests, cold):

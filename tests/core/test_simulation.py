@@ -1,6 +1,7 @@
 """The seeded simulation passes on the real engine, and fails on each fault planted in it."""
 
 import re
+from unittest import mock
 
 import pytest
 
@@ -11,6 +12,7 @@ from warmkv.engine.kv.block_pool import BlockPool
 from warmkv.engine.kv.manager import KVCacheManager
 from warmkv.engine.scheduler import scheduler as scheduler_module
 from warmkv.engine.scheduler.scheduler import Scheduler
+from warmkv.engine.speculation.model import ModelSource
 
 STEPS = 60_000
 
@@ -19,6 +21,9 @@ def test_random_traffic_never_leaks_stalls_or_changes_an_answer():
     seen = simulate(first_seed=0, steps=STEPS)
     paths = [
         "cache hits",
+        "accepted drafts",
+        "rejected drafts",
+        "drafts of a model",
         "evictions",
         "preemptions",
         "steps planned ahead",
@@ -111,7 +116,38 @@ def a_preemption_may_admit_nobody(patch):
     patch.setattr(Scheduler, "_admit", admit_and_preempt)
 
 
+def a_draft_counts_though_the_one_before_it_was_wrong(patch):
+    verify = Scheduler._verify
+
+    def verify_alone(scheduler, chunk):
+        return verify(scheduler, chunk) or chunk.start > chunk.sequence.computed
+
+    patch.setattr(Scheduler, "_verify", verify_alone)
+
+
+def a_rejected_draft_keeps_its_block(patch):
+    def verify_without_trimming(scheduler, chunk):
+        with mock.patch.object(scheduler.kv, "trim"):
+            return verify(scheduler, chunk)
+
+    verify = Scheduler._verify
+    patch.setattr(Scheduler, "_verify", verify_without_trimming)
+
+
+def a_draft_model_trusts_any_slot_that_it_has_written(patch):
+    lacking = ModelSource._lacking
+
+    def lacking_by_position(source, draft):
+        source._factors[:] = 0
+        return lacking(source, draft)
+
+    patch.setattr(ModelSource, "_lacking", lacking_by_position)
+
+
 FAULTS = [
+    a_draft_counts_though_the_one_before_it_was_wrong,
+    a_rejected_draft_keeps_its_block,
+    a_draft_model_trusts_any_slot_that_it_has_written,
     a_refusal_stops_every_tenant,
     a_preemption_may_admit_nobody,
     a_misstakes_no_reference,

@@ -13,15 +13,17 @@ from array import array
 from collections import Counter, deque
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from itertools import count
+from itertools import count, pairwise
 from typing import NamedTuple
 from unittest import mock
 
 from xxhash import xxh3_64_intdigest
 
+from tests.support.drafts import FREE_ROWS, FREE_STEPS, Oracle, speculate
 from tests.support.engines import assert_clean
 from tests.support.stand_in import (
     GARBAGE,
+    StandInRunner,
     expected_answer,
     expected_prompt_logprobs,
     stand_in_engine,
@@ -34,6 +36,9 @@ from warmkv.engine.kv.eviction import LeastRecentlyUsed
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.scheduler.request import Request
 from warmkv.engine.scheduler.sampling_params import SamplingParams
+from warmkv.engine.speculation.budget import StepCosts
+from warmkv.engine.speculation.lookup import LookupSource
+from warmkv.engine.speculation.model import ModelSource
 
 COMMAND = "python -m tests.support.engine_simulation"
 TRAFFIC_TICKS = 400
@@ -137,6 +142,28 @@ class Episode:
         self.answered = set()
         self.tick = 0
         self.ids = count()
+        self.outputs = {}  # by id: all the tokens that it will produce
+        if rng.random() < 0.4:
+            self.add_speculation()
+
+    def add_speculation(self):
+        rng, kv, scheduler = self.rng, self.engine.kv, self.scheduler
+        wrong_share = rng.choice([0, 0.2, 1])
+        # End tokens, other tokens, no token at all, and ids that the model does not have.
+        wrong = [*VOCABULARY, None, -1, len(VOCABULARY)]
+
+        def spoil(token, index):
+            return rng.choice(wrong) if rng.random() < wrong_share else token
+
+        # The target's twin, so its guesses are right exactly when its own KV is.
+        twin = StandInRunner(kv.num_blocks, kv.block_size, len(VOCABULARY), overlaps=False)
+        sources = [
+            Oracle(self.outputs, spoil),
+            LookupSource(keeps_history=kv.caching),
+            ModelSource(kv, twin, scheduler.limits, FREE_STEPS, scheduler.max_step_tokens),
+        ]
+        costs = rng.choice([FREE_ROWS, StepCosts(weights_s=1, row_s=0.2, doubling_context=50)])
+        speculate(self.engine, *rng.sample(sources, rng.choice([1, 1, 3])), costs=costs)
 
     def run(self):
         for event in self.events:
@@ -176,6 +203,21 @@ class Episode:
         self.seen["steps"] += 1
         if earlier and step.plan:
             self.seen["steps planned ahead"] += 1
+        self.check_drafts(step.plan)
+
+    def check_drafts(self, plan):
+        for before, chunk in pairwise(plan):
+            if chunk.draft:
+                self.seen["accepted drafts" if chunk.is_accepted else "rejected drafts"] += 1
+                sequence, at = chunk.sequence, chunk.start
+                was_judged = (before.is_accepted or not before.draft) and at < len(sequence.tokens)
+                if was_judged and chunk.source == "model":
+                    assert sequence.tokens[at] == chunk.draft[-1], "a draft model read stale KV"
+                    self.seen["drafts of a model"] += 1
+        size = self.engine.kv.block_size
+        for sequence, lease in self.scheduler.running.items():
+            needed = -(-max(len(sequence.tokens), sequence.planned) // size)
+            assert len(lease.block_ids) <= needed, "a rejected draft has kept its block"
 
     def check_fairness(self, before, step):
         scheduler = self.scheduler
@@ -243,6 +285,7 @@ class Episode:
         answer, reason = expected_answer(request, limits)
         tokens = [token for token, _ in answer]
         self.histories.append(prompt + tokens)
+        self.outputs[request.id] = tokens
         scores = []
         if len(answer) > 1 and rng.random() < 0.1:
             done = rng.randrange(1, len(answer))

@@ -40,7 +40,8 @@ class PacedReplica(Replica):
         runner, launch = loaded.engine.runner, loaded.engine.runner.launch
 
         def launch_slowly(plan):
-            time.sleep(self.step_s + self.token_s * sum(it.stop - it.start for it in plan))
+            steps = 1 + max(len(it.draft) for it in plan)  # so that drafts speed no stream up
+            time.sleep(steps * self.step_s + self.token_s * sum(it.stop - it.start for it in plan))
             return launch(plan)
 
         runner.launch = launch_slowly

@@ -37,6 +37,7 @@ class MockOpenAI:
         self.app = web.Application(middlewares=[self._check_key])
         self.app.router.add_get("/v1/models", self._list_models)
         self.app.router.add_post("/v1/completions", self._complete)
+        self.app.router.add_post("/v1/chat/completions", self._chat)
 
     @web.middleware
     async def _check_key(self, request, handler):
@@ -61,6 +62,16 @@ class MockOpenAI:
             text_frame("", "length"),
             usage_frame(tokens, len(prompt), prompt_tokens_details=details),
             b"data: [DONE]\n\n",
+        )
+
+    async def _chat(self, request):
+        """Answers with a token for each message."""
+        self.bodies.append(body := await request.json())
+        return event_stream(
+            frame(choices=[{"delta": {"role": "assistant", "content": None}}]),
+            *(frame(choices=[{"delta": {"content": "x"}}]) for _ in body["messages"]),
+            frame(choices=[{"delta": {}, "finish_reason": "stop"}]),
+            usage_frame(len(body["messages"])),
         )
 
     def _match_and_cache(self, prompt):

@@ -123,10 +123,16 @@ class Row(NamedTuple):
     table: array
     samples: bool
     scores_prompt: bool
+    is_draft: bool
 
 
 class StandInRunner:
-    """Runs a step as late as the engine allows: when its results are asked for."""
+    """Runs a step as late as the engine allows: when its results are asked for.
+
+    The row of a wrong draft token fails, and leaves garbage in its slot.
+    """
+
+    max_rows = 256
 
     def __init__(self, blocks, block_size, vocab_size, overlaps):
         self.overlaps = overlaps
@@ -155,7 +161,10 @@ class StandInRunner:
         def wait():
             assert self._queue.popleft() is rows, "steps run once each, and in order"
             spoilt = {None: 0, "row": 1, "wait": len(rows)}[failure]
-            results = [self._run(row, index < spoilt) for index, row in enumerate(rows)]
+            results = []
+            for index, row in enumerate(rows):
+                is_wrong = row.is_draft and results[-1].token != row.tokens[0]
+                results.append(self._run(row, index < spoilt or is_wrong))
             self._sampled = {
                 row.request.id: result.token for row, result in zip(rows, results, strict=True)
             }
@@ -176,16 +185,17 @@ class StandInRunner:
 
     def _read(self, chunk):
         sequence = chunk.sequence
-        tokens = sequence.tokens[chunk.start : chunk.stop]
+        tokens = chunk.tokens
         if not tokens:
             assert sequence.request.id in self._sampling, "nothing samples this chunk's input"
             assert not sequence.reads_history, "its penalties or grammar need the last token"
         scores_prompt = sequence.prompt_logprobs is not None
         table = chunk.lease.block_ids[:]
-        return Row(sequence.request, tokens, chunk.start, table, chunk.samples, scores_prompt)
+        flags = chunk.samples, scores_prompt, bool(chunk.source)
+        return Row(sequence.request, tokens, chunk.start, table, *flags)
 
     def _run(self, row, spoilt):
-        request, tokens, start, table, samples, scores_prompt = row
+        request, tokens, start, table, samples, scores_prompt, _ = row
         tokens = tokens or [self._sampled[request.id] or 0]
         self.computed_tokens += len(tokens)
         kv = self.read(table)

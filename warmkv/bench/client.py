@@ -16,6 +16,7 @@ from yarl import URL
 
 from warmkv.bench import BenchError
 from warmkv.bench.text import one_line
+from warmkv.bench.workloads import Body
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 MAX_ERROR_BYTES = 4096
@@ -28,11 +29,17 @@ class Answer:
     ttft_s: float
     latency_s: float
     chunk_gaps_s: list[float]
+    output_tokens: int
 
 
 class _Choice(BaseModel):
     text: str | None = None
+    delta: dict[str, Any] | None = None
     finish_reason: str | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.text or any(it for key, it in (self.delta or {}).items() if key != "role"))
 
 
 class _PromptDetails(BaseModel):
@@ -93,21 +100,14 @@ class Client:
             except (ValueError, LookupError, TypeError):
                 raise BenchError(f"{response.url} lists no model. Name one with --model.") from None
 
-    async def complete(self, model: str, prompt: list[int], output_tokens: int) -> Answer:
-        body = {
-            "model": model,
-            "prompt": prompt,
-            "max_tokens": output_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
+    async def complete(self, model: str, body: Body) -> Answer:
+        route = "chat/completions" if "messages" in body else "completions"
+        fields = {"model": model, "stream": True, "stream_options": {"include_usage": True}}
         start = time.perf_counter()
-        async with self._request("POST", "completions", body) as response:
+        async with self._request("POST", route, body | fields) as response:
             arrivals, reported = await _read_stream(response)
         end = time.perf_counter()
-        usage = _checked_usage(reported, len(prompt), output_tokens)
+        usage = _checked_usage(reported, body)
         details = usage.prompt_tokens_details
         return Answer(
             prompt_tokens=usage.prompt_tokens,
@@ -115,6 +115,7 @@ class Client:
             ttft_s=arrivals[0] - start,
             latency_s=end - start,
             chunk_gaps_s=[later - earlier for earlier, later in pairwise(arrivals)],
+            output_tokens=usage.completion_tokens,
         )
 
     @asynccontextmanager
@@ -152,8 +153,9 @@ async def _read_stream(response: aiohttp.ClientResponse) -> tuple[list[float], _
         usage = chunk.usage or usage
         if chunk.choices:
             # Text is also empty for a special token or part of a character, and those count.
-            only_closes = chunk.choices[0].finish_reason and not chunk.choices[0].text
-            if not (only_closes and arrivals):
+            choice = chunk.choices[0]
+            only_opens = choice.delta and "role" in choice.delta and not choice.finish_reason
+            if not (choice.is_empty and (only_opens or (choice.finish_reason and arrivals))):
                 arrivals.append(now)
     if not arrivals:
         raise BenchError(
@@ -173,12 +175,15 @@ def _parse_chunk(data: bytes) -> _Chunk:
     return chunk
 
 
-def _checked_usage(usage: _Usage | None, prompt_tokens: int, output_tokens: int) -> _Usage:
+def _checked_usage(usage: _Usage | None, body: Body) -> _Usage:
     if usage is None:
         raise BenchError(
             "A stream ended without usage: it was cut short, or the server lacks "
             "stream_options.include_usage."
         )
+    if not isinstance(body.get("prompt"), list):
+        return usage  # of a text, only the server knows the length
+    prompt_tokens, output_tokens = len(body["prompt"]), body["max_tokens"]
     if usage.completion_tokens != output_tokens:
         raise BenchError(
             f"Asked for {output_tokens} tokens and got {usage.completion_tokens}. The server must "

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from warmkv.bench import BenchError
 from warmkv.bench.client import Answer, Client
 from warmkv.bench.runs import Percentiles, Result
-from warmkv.bench.workloads import Workload
+from warmkv.bench.workloads import Body, Load
 
 
 @dataclass(frozen=True)
@@ -19,49 +19,51 @@ class Repeat:
 
 
 async def play(
-    client: Client, model: str, workload: Workload, on_answer: Callable[[], object] = lambda: None
+    client: Client, model: str, workload: Load, on_answer: Callable[[], object] = lambda: None
 ) -> Repeat:
     """Run every conversation once. The first failure cancels the rest."""
     answers: list[Answer] = []
 
-    async def converse(prompts: Iterator[list[int]]) -> None:
-        for prompt in prompts:
-            answers.append(await client.complete(model, prompt, workload.output_tokens))
+    async def converse(bodies: Iterator[Body]) -> None:
+        for body in bodies:
+            answers.append(await client.complete(model, body))
             on_answer()
 
     conversations = workload.conversations()
     start = time.perf_counter()
     try:
         async with asyncio.TaskGroup() as users:
-            for prompts in conversations:
-                users.create_task(converse(prompts))
+            for bodies in conversations:
+                users.create_task(converse(bodies))
     except* BenchError as failures:
         raise failures.exceptions[0] from None
     return Repeat(time.perf_counter() - start, answers)
 
 
-def summarize(workload: Workload, repeats: Sequence[Repeat]) -> Result:
+def summarize(workload: Load, repeats: Sequence[Repeat]) -> Result:
     seconds = statistics.median(repeat.seconds for repeat in repeats)
     answers = [answer for repeat in repeats for answer in repeat.answers]
     prompt_tokens = sum(answer.prompt_tokens for answer in answers)
+    if not (output_tokens := sum(answer.output_tokens for answer in answers)):
+        raise BenchError("Every answer was empty, so there is no speed to measure.")
     # Some servers leave the count out when it is 0, so one report makes the rate known.
     cached = [answer.cached_tokens for answer in answers if answer.cached_tokens is not None]
     gaps_s = [gap for answer in answers for gap in answer.chunk_gaps_s]
     # A chunk may hold several tokens, so only a whole answer tells the time per token.
     times_per_token_s = [
-        (answer.latency_s - answer.ttft_s) / (workload.output_tokens - 1)
+        (answer.latency_s - answer.ttft_s) / (answer.output_tokens - 1)
         for answer in answers
-        if answer.chunk_gaps_s and workload.output_tokens > 1
+        if answer.chunk_gaps_s and answer.output_tokens > 1
     ]
     return Result(
-        workload=workload,
+        workload=workload.sizes,
         repeat_seconds=[repeat.seconds for repeat in repeats],
         seconds=seconds,
         requests_per_s=workload.requests / seconds,
-        output_tokens_per_s=workload.requests * workload.output_tokens / seconds,
+        output_tokens_per_s=output_tokens / len(repeats) / seconds,
         prompt_tokens_per_s=prompt_tokens / len(repeats) / seconds,
         cache_hit_rate=sum(cached) / prompt_tokens if cached else None,
-        tokens_per_chunk=len(answers) * workload.output_tokens / (len(answers) + len(gaps_s)),
+        tokens_per_chunk=output_tokens / (len(answers) + len(gaps_s)),
         ttft_s=_percentiles([answer.ttft_s for answer in answers]),
         time_per_token_s=_percentiles(times_per_token_s) if times_per_token_s else None,
         chunk_gap_s=_percentiles(gaps_s) if gaps_s else None,

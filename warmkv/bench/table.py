@@ -24,7 +24,8 @@ def _print(title: str, headers: list[str], results: list[Result], with_speed: bo
     columns = (Column(one_line(header), justify="right", overflow="fold") for header in headers)
     table = Table(Column(no_wrap=True), *columns, box=box.SIMPLE_HEAD)
     if with_speed:
-        table.add_row("Speed", *(f"{results[0].seconds / each.seconds:.2f}x" for each in results))
+        rates = [result.output_tokens_per_s for result in results]  # text answers vary in length
+        table.add_row("Speed", *(f"{rate / rates[0]:.2f}x" for rate in rates))
     cells = [_cells(result) for result in results]
     for figure in cells[0]:
         table.add_row(figure, *(column[figure] for column in cells))

@@ -3,9 +3,24 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 # Inside the vocabulary of every common model, and clear of the special tokens at either end.
 TOKEN_IDS = range(1000, 30000)
+
+Body = dict[str, Any]  # of a request to /v1/completions, or with `messages` to the chat route
+
+
+class Load(Protocol):
+    @property
+    def sizes(self) -> "Workload":
+        """As a saved run states them. Runs can be compared if these are equal."""
+
+    @property
+    def requests(self) -> int: ...
+
+    def conversations(self) -> list[Iterator[Body]]:
+        """Each user's requests, none of which a server has cached from an earlier call."""
 
 
 @dataclass(frozen=True)
@@ -16,20 +31,25 @@ class Workload:
     turn_tokens: int  # new prompt tokens in each request
     output_tokens: int
     keeps_history: bool = False  # each prompt begins with the user's last one
+    prompts: str | None = None  # only in the sizes of a text workload: a digest of its requests
+
+    @property
+    def sizes(self) -> "Workload":
+        return self
 
     @property
     def requests(self) -> int:
         return self.users * self.turns
 
-    def conversations(self) -> list[Iterator[list[int]]]:
-        """Each user's prompts. They are new at every call, so no repeat finds them cached."""
+    def conversations(self) -> list[Iterator[Body]]:
         system = _random_tokens(self.system_tokens)
-        return [self._prompts(system) for _ in range(self.users)]
+        return [self._requests(system) for _ in range(self.users)]
 
-    def _prompts(self, history: list[int]) -> Iterator[list[int]]:
+    def _requests(self, history: list[int]) -> Iterator[Body]:
+        fields = {"max_tokens": self.output_tokens, "temperature": 0, "ignore_eos": True}
         for _ in range(self.turns):
             prompt = history + _random_tokens(self.turn_tokens)
-            yield prompt
+            yield {"prompt": prompt, **fields}
             if self.keeps_history:
                 history = prompt
 

@@ -3,7 +3,7 @@
 import argparse
 import asyncio
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -13,9 +13,10 @@ from tqdm import tqdm
 from warmkv.bench import BenchError
 from warmkv.bench.client import DEFAULT_URL, Client, api_root
 from warmkv.bench.measure import play, summarize
+from warmkv.bench.prompts import TEXT_WORKLOADS, TextWorkload, read_prompts
 from warmkv.bench.runs import Result, Run, load_run
 from warmkv.bench.table import print_comparison, print_run
-from warmkv.bench.workloads import WARM_UP, WORKLOADS, Workload
+from warmkv.bench.workloads import WARM_UP, WORKLOADS, Load, Workload
 from warmkv.cli.destinations import check_destinations
 from warmkv.cli.flags import add_setting_flags, given_settings
 from warmkv.cli.main import CommandError
@@ -51,8 +52,10 @@ class Sizes(Settings):
         None, "Tokens in each answer.", at_least=1, at_most=MAX_TOKENS
     )
 
-    def apply(self, workload: Workload) -> Workload:
+    def apply(self, workload: Workload | TextWorkload) -> Load:
         given = {name: size for name, size in asdict(self).items() if size is not None}
+        if unfit := given.keys() - {declared.name for declared in fields(workload)}:
+            raise BenchError(f"--{min(unfit).replace('_', '-')} does not apply to text workloads.")
         return replace(workload, **given)
 
 
@@ -68,8 +71,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workload",
         action="append",
-        choices=WORKLOADS,
-        help="A workload to run; may be given again. Default: all.",
+        choices=[*WORKLOADS, *TEXT_WORKLOADS],
+        help=f"A workload to run; may be given again. Default: {', '.join(WORKLOADS)}.",
+    )
+    parser.add_argument(
+        "--prompts", type=Path, metavar="FILE", help="Run these requests: JSON, one a line."
     )
     parser.add_argument(
         "--output", type=Path, metavar="FILE", help="Save the run as JSON; - prints it instead."
@@ -93,7 +99,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _compare(arguments: argparse.Namespace) -> list[Run]:
     given = given_settings(arguments, BenchSettings) | given_settings(arguments, Sizes)
-    if given or arguments.workload or arguments.output:
+    if given or arguments.workload or arguments.prompts or arguments.output:
         raise BenchError("--compare measures nothing, so --chart is the only flag that it takes.")
     runs = [load_run(path) for path in arguments.compare]
     if len({each.label for each in runs}) < len(runs):  # only the paths tell them apart
@@ -105,7 +111,7 @@ def _compare(arguments: argparse.Namespace) -> list[Run]:
 
 async def _measure(arguments: argparse.Namespace) -> Run:
     settings = BenchSettings.parse(given_settings(arguments, BenchSettings))
-    sizes = Sizes.parse(given_settings(arguments, Sizes))
+    workloads = _chosen_workloads(arguments)
     root, output = api_root(arguments.url or DEFAULT_URL), arguments.output
     default_label = output.stem if output and output != STANDARD_OUTPUT else root.authority
     started = datetime.now(UTC).replace(microsecond=0)
@@ -115,8 +121,7 @@ async def _measure(arguments: argparse.Namespace) -> Run:
         model = settings.model or await client.first_model()
         await play(client, model, WARM_UP)
         try:
-            for name in dict.fromkeys(arguments.workload or WORKLOADS):
-                workload = sizes.apply(WORKLOADS[name])
+            for name, workload in workloads.items():
                 results[name] = await _repeat(client, model, name, workload, settings.repeats)
         finally:
             if results:  # what has finished outlives a failure or Ctrl-C
@@ -132,7 +137,15 @@ async def _measure(arguments: argparse.Namespace) -> Run:
     return measured
 
 
-async def _repeat(client: Client, model: str, name: str, workload: Workload, times: int) -> Result:
+def _chosen_workloads(arguments: argparse.Namespace) -> dict[str, Load]:
+    chosen = {name: (WORKLOADS | TEXT_WORKLOADS)[name] for name in arguments.workload or ()}
+    if arguments.prompts:
+        chosen["prompts"] = read_prompts(arguments.prompts)
+    sizes = Sizes.parse(given_settings(arguments, Sizes))
+    return {name: sizes.apply(workload) for name, workload in (chosen or WORKLOADS).items()}
+
+
+async def _repeat(client: Client, model: str, name: str, workload: Load, times: int) -> Result:
     total = times * workload.requests
     # disable=None draws the bar only on a terminal.
     with tqdm(desc=name, total=total, unit="request", mininterval=0.5, disable=None) as bar:

@@ -7,9 +7,11 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from tests.support.drafts import FREE_ROWS, FREE_STEPS, Oracle, accepted, drafted, speculate
 from tests.support.engines import Driver, assert_clean, build_engine, make_request
 from tests.support.gpu import ON_GPU, waiting_forbidden
 from warmkv.engine.engine import DeviceLostError
+from warmkv.engine.speculation import startup
 
 SETTINGS = {
     "device": "cuda",
@@ -20,6 +22,7 @@ SETTINGS = {
     "max_num_seqs": 4,
     "max_num_batched_tokens": 12,
 }
+NO_DRAFTS = {"enable_speculation": False}
 PROMPT = [5, 9, 33, 4, 60, 17, 8, 21, 40, 3, 11, 52, 7, 30]
 
 
@@ -201,7 +204,7 @@ def test_a_failed_row_feeds_no_bad_token_to_the_next_step(driver, tiny):
 
 
 def test_exact_answers_survive_batching_cache_hits_and_preemption(tiny):
-    driver = start(tiny[0], exact=True, kv_cache_tokens=24, max_num_seqs=2)
+    driver = start(tiny[0], exact=True, kv_cache_tokens=24, max_num_seqs=2, **NO_DRAFTS)
     asked = {"max_tokens": 5, "logprobs": 3, "temperature": 1, "seed": 7}
     alone = driver.run(PROMPT[:10], **asked)
     driver.add(PROMPT[:6:-1], max_tokens=7)
@@ -210,6 +213,35 @@ def test_exact_answers_survive_batching_cache_hits_and_preemption(tiny):
     assert driver.scheduler.preemptions
     assert driver.answer(crowded) == driver.answer(alone)
     assert_follows_model(driver, alone, tiny[1], greedy=False)
+
+
+def test_drafts_are_verified_by_recorded_steps_and_change_no_exact_answer(tiny, monkeypatch):
+    def serve(request):
+        plans = []
+        driver.updates.clear()
+        driver.scheduler.add(request)
+        while driver.engine.has_work:
+            plans.append(driver.step().plan)
+        assert_clean(driver.engine)
+        return driver.answer(request), plans
+
+    costs = iter([FREE_STEPS, FREE_ROWS])
+    monkeypatch.setattr(startup, "measure", lambda runner: next(costs))
+    driver = start(tiny[0], exact=True, draft_model=str(tiny[0]), max_num_batched_tokens=4)
+    request = make_request([5, 9], max_tokens=8, logprobs=1, temperature=1, repetition_penalty=2)
+    modelled, plans = serve(request)
+    assert any(chunk.source == "model" for chunk in accepted(plans))
+
+    speculate(driver.engine)
+    plain, _ = serve(request)
+    known = {request.id: [token for token, _ in plain]}
+    speculate(driver.engine, Oracle(known, lambda token, at: token ^ (at == 4)))
+    runner = driver.engine.runner
+    with mock.patch.object(runner, "_run_mixed", wraps=runner._run_mixed) as unrecorded:
+        spoilt, plans = serve(request)
+    assert 0 < len(accepted(plans)) < len(drafted(plans))
+    assert unrecorded.call_count == 1, "only the prompt is no graph"
+    assert modelled == spoilt == plain
 
 
 @pytest.mark.usefixtures("flash_attn")

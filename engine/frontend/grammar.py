@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import threading
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
@@ -16,7 +16,6 @@ from warmkv.engine.models.checkpoint import read_json
 from warmkv.engine.models.spec import ModelSpec
 
 CACHED_GRAMMARS = 32
-KEPT_MASKS = 32  # a draft's masks are needed again when its rows are sampled
 _LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the answer so far
 # llguidance recurses along a schema's `$ref`s, and an overflow would end the whole process.
 _STACK_BYTES = 2**29  # only what is used takes memory
@@ -24,44 +23,43 @@ _STACK_SIZE_LOCK = threading.Lock()
 
 
 class GrammarConstraint:
-    """Follows one answer through a grammar, from any token on, and back out of a draft."""
+    """Follows one answer through a grammar, from its first token or from any later one.
 
-    def __init__(self, start: LLMatcher, spec: ModelSpec) -> None:
-        self._start, self._end_tokens = start, spec.end_tokens
-        self._restart()
+    A draft gets a copy of the matcher. After `rollback`, llguidance 1.9 can return a stale mask.
+    """
 
-    def allowed_tokens(self, output: array[int]) -> bytes:
-        common = min(len(output), len(self._output))
-        while output[:common] != self._output[:common]:
-            common -= 1
-        if common == len(output) and common in self._masks:
-            return self._masks[common]
-        self._roll_back(common)
-        matcher = self._matcher
-        for token in output[len(self._output) :]:
+    def __init__(self, matcher: LLMatcher, spec: ModelSpec) -> None:
+        self._matcher = matcher
+        self._end_tokens = spec.end_tokens
+        self._consumed = 0
+        # Both are by draft, and hold until the output grows.
+        self._masks: dict[tuple[int, ...], bytes] = {}  # needed to draft, and again to sample
+        self._copies: dict[tuple[int, ...], LLMatcher] = {}
+
+    def allowed_tokens(self, output: array[int], draft: tuple[int, ...] = ()) -> bytes:
+        if len(output) > self._consumed:
+            self._consume(self._matcher, output[self._consumed :])
+            self._consumed, self._masks, self._copies = len(output), {}, {}
+        if draft not in self._masks:
+            matcher = self._after(draft) if draft else self._matcher
+            mask = matcher.compute_bitmask()
+            if matcher.is_error():
+                cause = matcher.get_error()
+                raise ValueError(f"The answer could not be held to its schema: {cause}")
+            self._masks[draft] = mask
+        return self._masks[draft]
+
+    def _after(self, draft: tuple[int, ...]) -> LLMatcher:
+        shorter = self._copies.pop(draft[:-1], None)
+        matcher = self._copies[draft] = shorter or self._matcher.deep_copy()
+        self._consume(matcher, draft[-1:] if shorter else draft)
+        return matcher
+
+    def _consume(self, matcher: LLMatcher, tokens: Iterable[int]) -> None:
+        for token in tokens:
             # Under `ignore_eos` many end tokens follow a complete answer. A matcher takes one.
-            self._consumed.append(not (token in self._end_tokens and matcher.is_stopped()))
-            self._output.append(token)
-            if self._consumed[-1]:
+            if not (token in self._end_tokens and matcher.is_stopped()):
                 matcher.consume_token(token)
-        mask = self._masks[len(output)] = matcher.compute_bitmask()
-        if matcher.is_error():
-            self._restart()  # a matcher never recovers, but the cause may be a draft
-            raise ValueError(f"The answer could not be held to its schema: {matcher.get_error()}")
-        return mask
-
-    def _restart(self) -> None:
-        self._matcher = self._start.deep_copy()
-        self._output = array("i")
-        self._consumed: list[bool] = []  # for each token of `_output`
-        self._masks: dict[int, bytes] = {}  # after the latest few of them, by their number
-
-    def _roll_back(self, length: int) -> None:
-        tokens = sum(self._consumed[length:])
-        del self._output[length:], self._consumed[length:]
-        self._masks = {at: it for at, it in self._masks.items() if 0 <= length - at < KEPT_MASKS}
-        if tokens and not self._matcher.rollback(tokens):
-            self._restart()
 
 
 class GrammarCompiler:
@@ -87,7 +85,7 @@ class GrammarCompiler:
 
         Tenants share nothing here, or a quick answer would betray another's schema.
         """
-        return GrammarConstraint(self._compile_once(grammar, tenant), self._spec)
+        return GrammarConstraint(self._compile_once(grammar, tenant).deep_copy(), self._spec)
 
     def _compile(self, grammar: str, _tenant: str) -> LLMatcher:
         def build() -> LLMatcher:

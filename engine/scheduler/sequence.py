@@ -15,8 +15,8 @@ from warmkv.engine.scheduler.request import Request, TokenLimits, TokenLogprobs,
 class Constraint(Protocol):
     """Restricts which token may come next, as a grammar does."""
 
-    def allowed_tokens(self, output: array[int]) -> bytes:
-        """One bit a token, lowest bit first. Between calls, only the end of `output` changes."""
+    def allowed_tokens(self, output: array[int], draft: tuple[int, ...]) -> bytes:
+        """After both: one bit a token, lowest bit first. Between calls, `output` only grows."""
 
 
 class Sequence:
@@ -54,8 +54,9 @@ class Sequence:
         if request.scores_prompt:
             self.prompt_logprobs = []
 
-    def output(self, draft: tuple[int, ...] = ()) -> array[int]:
-        return self.tokens[len(self.request.prompt) :] + array("i", draft)
+    @property
+    def output(self) -> array[int]:
+        return self.tokens[len(self.request.prompt) :]
 
     @property
     def reusable_blocks(self) -> int:

@@ -11,14 +11,11 @@ class StepCosts(NamedTuple):
 
     weights_s: float
     row_s: float
-    doubling_context: float = math.inf  # at which attention costs a row as much as the weights do
+    context_s: float = 0  # for each token that a row attends to
 
-    def seconds(self, rows: float) -> float:
-        """`rows` is a sum of `weight`s."""
-        return math.hypot(self.weights_s, self.row_s * rows)
-
-    def weight(self, context: int) -> float:
-        return 1 + context / self.doubling_context
+    def seconds(self, rows: int, context: int) -> float:
+        """`context` is summed over the rows."""
+        return math.hypot(self.weights_s, self.row_s * rows) + self.context_s * context
 
 
 class Budget:
@@ -26,34 +23,33 @@ class Budget:
 
     def __init__(self, costs: StepCosts, contexts: list[int], most_rows: int) -> None:
         self.costs = costs
-        self.spare_rows = most_rows - len(contexts)
-        self._tokens = float(len(contexts))
-        self._rows = sum(map(costs.weight, contexts))
-        self._drafting_s = 0.0
+        self.drafting_s = 0.0  # spent before the step, by sources that run a model
+        self._most_rows = most_rows
+        self._rows, self._context = len(contexts), sum(contexts)
+        self._tokens = float(self._rows)
         self._plain_rate = self.tokens_per_s
 
     @property
+    def step_s(self) -> float:
+        return self.costs.seconds(self._rows, self._context)
+
+    @property
     def tokens_per_s(self) -> float:
-        return self._tokens / (self.costs.seconds(self._rows) + self._drafting_s)
+        return self._tokens / (self.step_s + self.drafting_s)
 
     @property
     def speed_up(self) -> float:
         """Of the step itself. What drafting took is spent either way."""
-        return self._tokens / self.costs.seconds(self._rows) / self._plain_rate
+        return self._tokens / self.step_s / self._plain_rate
 
     def price(self, context: int) -> float:
         """The chance from which one more row pays."""
-        if self.spare_rows <= 0:
+        if self._rows >= self._most_rows:
             return math.inf
-        costs, rows = self.costs, self._rows
-        row_s = costs.seconds(rows + costs.weight(context)) - costs.seconds(rows)
+        row_s = self.costs.seconds(self._rows + 1, self._context + context) - self.step_s
         return max(row_s * self.tokens_per_s, LEAST_CHANCE)
 
     def add_row(self, context: int, chance: float) -> None:
-        self.spare_rows -= 1
-        self._rows += self.costs.weight(context)
+        self._rows += 1
+        self._context += context
         self._tokens += chance
-
-    def spend(self, seconds: float) -> None:
-        """Count time that drafting takes before the step."""
-        self._drafting_s += seconds

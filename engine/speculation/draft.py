@@ -46,7 +46,7 @@ class Draft:
         if self.sequence.constraint is None:
             return -1
         try:
-            mask = self.sequence.constraint.allowed_tokens(self.sequence.output(self.tokens))
+            mask = self.sequence.constraint.allowed_tokens(self.sequence.output, self.tokens)
         except ValueError:
             return 0  # the request fails only if it really gets here
         return int.from_bytes(mask, "little")

@@ -20,6 +20,7 @@ from warmkv.engine.speculation.budget import Budget
 from warmkv.engine.speculation.draft import MAX_DRAFT_TOKENS, Draft
 
 MAX_MATCH = 32  # tokens; a longer match is no likelier to go on
+MAX_CANDIDATES = 4096  # the latest occurrences of the last token
 HISTORY_TOKENS = 2**16  # of each namespace
 HISTORY_NAMESPACES = 64
 _END = -1  # of a text in a history
@@ -81,7 +82,7 @@ class LookupSource:
 
 def longest_match(text: Tokens, suffix: Tokens) -> Match:
     """Of equally long matches, the last. Its length is 0 if there is none."""
-    ends = np.flatnonzero(text[:-1] == suffix[-1])
+    ends = np.flatnonzero(text[:-1] == suffix[-1])[-MAX_CANDIDATES:]
     ends = ends[text[ends + 1] != _END]
     if not len(ends):
         return Match(0, [])

@@ -30,6 +30,7 @@ _PROBABILITIES = (0.25, 0.5, 0.8)
 KINDS = [Kind("model", prior) for prior in (0.35, 0.55, 0.75, 0.95)]
 # Catching up on a prompt may take this share of the time that the rest of its answer would.
 CATCH_UP_SHARE = 0.3
+LIKELY_ANSWER_TOKENS = 256  # or as many again as it has, where max_tokens allows that
 
 
 class _Work(NamedTuple):
@@ -63,9 +64,9 @@ class ModelSource:
     def propose(self, drafts: list[Draft], budget: Budget) -> None:
         gains = {draft: _gain(draft, budget) for draft in drafts if self._can_read(draft)}
         wanting = [draft for draft, gain in gains.items() if gain > 0]
-        seconds = self._costs.seconds(sum(self._costs.weight(it.stop) for it in wanting))
+        seconds = self._costs.seconds(len(wanting), sum(draft.stop for draft in wanting))
         if sum(map(gains.__getitem__, wanting)) > seconds * budget.tokens_per_s:
-            budget.spend(seconds)
+            budget.drafting_s += seconds
             if plan := self._plan(wanting, budget.costs):
                 self._run(plan)
 
@@ -85,7 +86,8 @@ class ModelSource:
         room = self._max_step_tokens
         for work in sorted(map(self._lacking, drafts), key=lambda work: len(work.slots)):
             draft, tokens = work.draft, len(work.slots)
-            answer_s = (draft.sequence.max_length - draft.stop) * target.weights_s
+            likely = max(LIKELY_ANSWER_TOKENS, draft.stop - len(draft.sequence.request.prompt))
+            answer_s = min(likely, draft.sequence.max_length - draft.stop) * target.weights_s
             pays = tokens * self._costs.row_s < CATCH_UP_SHARE * answer_s
             # A prompt is caught up on only for a draft's first token, and so once in a step.
             is_due = not draft.taken or tokens <= 1 + MAX_DRAFT_TOKENS

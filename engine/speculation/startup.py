@@ -16,6 +16,7 @@ from warmkv.engine.worker.warm_up import plain_decodes
 
 REPEATS = 3
 CLEARLY_SLOWER = 1.5  # than one row
+LONG_CONTEXT = 2048
 
 
 def build_speculator(
@@ -37,10 +38,10 @@ def build_speculator(
 
 
 def measure(runner: Runner) -> StepCosts:
-    """Time a step of one row, and one with enough rows to be bound by arithmetic."""
+    """Time one row, enough rows to be bound by arithmetic, and those with a long context."""
 
-    def seconds(rows: int) -> float:
-        plan, best = plain_decodes(runner, rows), math.inf
+    def seconds(rows: int, context: int = 1) -> float:
+        plan, best = plain_decodes(runner, rows, context), math.inf
         for _ in range(REPEATS):
             started = time.perf_counter()
             runner.launch(plan)()
@@ -51,7 +52,5 @@ def measure(runner: Runner) -> StepCosts:
     while (many_s := seconds(rows)) < CLEARLY_SLOWER * one_s and rows < runner.max_rows:
         rows = min(4 * rows, runner.max_rows)
     row_s = math.sqrt(max(many_s**2 - one_s**2, 0)) / rows
-    spec = runner.decoder.spec
-    queries, keys = spec.query_heads * spec.head_size, spec.kv_heads * spec.head_size
-    layer_weights = spec.hidden_size * (2 * queries + 2 * keys + 3 * spec.intermediate_size)
-    return StepCosts(one_s, row_s, doubling_context=layer_weights / (2 * queries))
+    context = min(LONG_CONTEXT, runner.max_length)
+    return StepCosts(one_s, row_s, max(seconds(rows, context) - many_s, 0) / (rows * context))

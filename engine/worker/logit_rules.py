@@ -6,6 +6,7 @@ with it, and none of them reads a result back.
 
 from collections.abc import Collection
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -39,14 +40,13 @@ class _Entries:
 class LogitRules:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._histories: dict[Sequence, History] = {}  # of those with a penalty in the last draw
+        self._histories = WeakKeyDictionary[Sequence, History]()  # of those with a penalty
 
     def apply(self, logits: Tensor, chunks: list[Chunk], last_tokens: Tensor) -> dict[int, str]:
         """Change, in place, the rows from which `chunks` sample. Returns errors by row.
 
         `last_tokens` has each chunk's last input, which the host lacks in a step planned ahead.
         """
-        earlier, self._histories = self._histories, {}
         biases, repeats, last_repeats, penalties, bans = (_Entries() for _ in range(5))
         masks: dict[int, bytes] = {}
         errors: dict[int, str] = {}
@@ -56,8 +56,8 @@ class LogitRules:
             if params.logit_bias:
                 biases.add(row, list(params.logit_bias), list(params.logit_bias.values()))
             if params.repetition_penalty != 1 or params.counts_output:
-                known = self._histories.get(sequence) or earlier.get(sequence)
-                history = self._histories[sequence] = known or History(sequence)
+                if (history := self._histories.get(sequence)) is None:
+                    history = self._histories[sequence] = History(sequence)
                 history.catch_up()
                 if params.repetition_penalty != 1:
                     repeats.add(row, history.distinct, params.repetition_penalty)
@@ -71,7 +71,7 @@ class LogitRules:
                     penalties.add(row, list(generated), -penalty)
             if sequence.constraint is not None:
                 try:
-                    masks[row] = sequence.constraint.allowed_tokens(sequence.output(chunk.draft))
+                    masks[row] = sequence.constraint.allowed_tokens(sequence.output, chunk.draft)
                 except ValueError as error:
                     errors[row] = str(error)
             elif chunk.stop - prompt_length < params.min_tokens:

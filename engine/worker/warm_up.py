@@ -1,6 +1,7 @@
 """Steps that serve nobody: they compile kernels and show how much memory a step takes."""
 
 from array import array
+from dataclasses import replace
 
 from warmkv.engine.errors import StartupError
 from warmkv.engine.kv.block import Lease
@@ -16,7 +17,7 @@ class _AllowsAll:
     def __init__(self, vocab_size: int) -> None:
         self._mask = b"\xff" * -(-vocab_size // 8)
 
-    def allowed_tokens(self, output: "array[int]") -> bytes:
+    def allowed_tokens(self, output: "array[int]", draft: tuple[int, ...]) -> bytes:
         return self._mask
 
 
@@ -29,8 +30,9 @@ def warm_up(runner: Runner, *, tokens: int, sequences: int) -> None:
             raise StartupError(f"The model failed its warm-up. {result.error}")
 
 
-def plain_decodes(runner: Runner, rows: int) -> list[Chunk]:
-    return [_chunk(runner, 1, SamplingParams(temperature=0), None) for _ in range(rows)]
+def plain_decodes(runner: Runner, rows: int, context: int) -> list[Chunk]:
+    greedy = SamplingParams(temperature=0)
+    return [replace(_chunk(runner, context, greedy, None), start=context - 1)] * rows
 
 
 def _chunk(runner: Runner, length: int, params: SamplingParams, rule: Constraint | None) -> Chunk:

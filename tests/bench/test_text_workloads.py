@@ -9,7 +9,13 @@ from warmkv.bench.runs import load_run
 ASK = {"role": "user", "content": "Où est la gare\u2028?"}
 ROWS = [
     {"messages": [ASK], "temperature": 1, "model": "another", "stream": False},
-    {"prompt": "Once", "max_tokens": 5, "cache_salt": "mine"},
+    {
+        "prompt": "Once",
+        "max_tokens": 5,
+        "cache_salt": "mine",
+        "messages": None,
+        "temperature": None,
+    },
     {"custom_id": "a", "body": {"messages": [ASK] * 3, "max_completion_tokens": 9}},
 ]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
@@ -42,11 +48,12 @@ async def test_users_share_the_requests_out(bench, server, users, requests):
     flags = ("--repeats", 1, "--users", users, "--output-tokens", 2)
     await run_file(bench, server, CLEAN, *flags)
     assert [body["max_tokens"] for body in server.bodies[1:]] == [2] * requests
+    assert len({json.dumps(body) for body in server.bodies[1:]}) == requests
 
 
 async def test_a_file_as_people_save_it_is_the_same_workload(bench, server):
     clean = await run_file(bench, server, CLEAN)
-    for saved in ("\ufeff" + CLEAN, "\r\n".join(LINES), "\r".join(LINES), f"\n \n{CLEAN}\n\n"):
+    for saved in ("\ufeff\n" + CLEAN, "\r\n".join(LINES), "\r".join(LINES), f"\n \n{CLEAN}\n\n"):
         assert (await run_file(bench, server, saved)).workload == clean.workload
 
 

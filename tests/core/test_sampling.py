@@ -217,7 +217,7 @@ def test_draws_are_independent_between_neighbouring(flat, neighbours):
 
 def test_a_request_that_fails_in_its_grammar_leaves_its_blocks_cached_unless_they_are_nan(load):
     class Broken:
-        def allowed_tokens(self, output):
+        def allowed_tokens(self, output, draft):
             raise ValueError("The grammar is too complex.")
 
     driver = load()

@@ -85,7 +85,6 @@ def test_an_earlier_answer_is_looked_up_only_in_its_own_cached_namespace(
     serving, prompt = Serving(caching=caching), distinct_tokens(20)
     speculate(serving.engine, LookupSource(keeps_history=caching))
     serving.serve(serving.ask(prompt, namespace=first))
-    # The prompt's end alone would be followed up, whatever the answer to it is.
     assert bool(drafted(serving.serve(serving.ask(prompt, namespace=second)))) == is_found
 
 
@@ -108,6 +107,25 @@ def test_drafts_shrink_as_the_batch_grows_and_end_when_it_is_bound_by_arithmetic
         plans = serving.serve(*(serving.ask([user]) for user in range(users)))
         longest.append(max(len(chunk.draft) for plan in plans for chunk in plan))
     assert longest == [MAX_DRAFT_TOKENS, 0]
+
+
+def test_a_long_context_makes_a_row_dearer():
+    rows = []
+    for context_s in (0, 1e-4):
+        serving = Serving()
+        costs = CPU_COSTS._replace(context_s=context_s)
+        speculate(serving.engine, Guesser(serving.answers, right_from=50), costs=costs)
+        rows.append(len(drafted(serving.serve(serving.ask(distinct_tokens(1000))))))
+    assert rows[0] > 3 * rows[1]
+
+
+@pytest.mark.parametrize(("users", "least", "most"), [(1, 45, 50), (32, 1, 3)])
+def test_fruitless_searches_take_a_small_share_of_fast_steps(users, least, most):
+    serving, searches = Serving(blocks=512), []
+    source = Oracle({}, lambda token, at: searches.append(at))
+    speculate(serving.engine, source, costs=StepCosts(weights_s=0.006, row_s=0))
+    serving.serve(*(serving.ask([user]) for user in range(users)))
+    assert least <= len(searches) / users <= most
 
 
 class Guesser:

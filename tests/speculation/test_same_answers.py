@@ -105,8 +105,8 @@ class FailsAfter:
     def __init__(self, token):
         self.token = token
 
-    def allowed_tokens(self, output):
-        if self.token in output:
+    def allowed_tokens(self, output, draft):
+        if self.token in (*output, *draft):
             raise ValueError("The grammar gave up.")
         return b"\xff" * 64
 

@@ -162,7 +162,7 @@ class Episode:
             LookupSource(keeps_history=kv.caching),
             ModelSource(kv, twin, scheduler.limits, FREE_STEPS, scheduler.max_step_tokens),
         ]
-        costs = rng.choice([FREE_ROWS, StepCosts(weights_s=1, row_s=0.2, doubling_context=50)])
+        costs = rng.choice([FREE_ROWS, StepCosts(weights_s=1, row_s=0.2, context_s=0.002)])
         speculate(self.engine, *rng.sample(sources, rng.choice([1, 1, 3])), costs=costs)
 
     def run(self):

@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import json
+import random
 import subprocess
 import sys
 from array import array
 from unittest import mock
 
 import jsonschema
+import numpy as np
 import pytest
 import tokenizers
 from llguidance import LLMatcher
@@ -94,6 +96,26 @@ def test_a_schema_holds_through_preemption_and_a_resume_at_any_token(folder):
     assert engine.scheduler.preemptions
     for done in range(1, len(alone[0])):
         assert run(dataclasses.replace(requests[0], output=tuple(alone[0][:done]))) == alone[:1]
+
+
+@pytest.mark.parametrize("schema", [{"type": "object"}, DIGITS, PARAMETERS])
+def test_drafts_leave_no_trace_in_later_masks(smol, schema):
+    grammar, draw = reply_grammar(smol, schema, None), random.Random(0)
+    punctuation = [it for it in range(49152) if set(smol.decode([it])) <= set(' {}[]":,-1a')]
+
+    def pick(mask):
+        bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
+        return draw.choice([it for it in punctuation if bits[it]] or bits.nonzero()[0].tolist())
+
+    for _ in range(40):
+        drafting, plain, output = smol.grammars(grammar), smol.grammars(grammar), array("i")
+        for _ in range(12):
+            draft = ()
+            for _ in range(draw.randrange(4)):
+                draft += (pick(drafting.allowed_tokens(output, draft)),)
+            afresh = smol.grammars(grammar).allowed_tokens(output + array("i", draft))
+            assert drafting.allowed_tokens(output, draft) == afresh
+            output.append(pick(plain.allowed_tokens(output)))
 
 
 def test_a_grammar_is_compiled_once_for_each_tenant(smol):

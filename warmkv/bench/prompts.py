@@ -1,5 +1,6 @@
 """Workloads of real text: the built-in ones, and a user's file of requests."""
 
+import io
 import json
 import secrets
 import tomllib
@@ -42,9 +43,11 @@ class TextWorkload:
         )
 
     def conversations(self) -> list[Iterator[Body]]:
-        """Each call has a new salt, so that no repeat finds its prompts or answers cached."""
-        salt, bodies = secrets.token_hex(8), self.bodies
-        salted = [self._body(bodies[at % len(bodies)], salt) for at in range(self.requests)]
+        """Each pass through the requests has a new salt, so it finds nothing of an earlier one."""
+        salted: list[Body] = []
+        while missing := self.requests - len(salted):
+            salt = secrets.token_hex(8)
+            salted += [self._body(body, salt) for body in self.bodies[:missing]]
         return [iter(salted[user :: self.users]) for user in range(self.users)]
 
     def _body(self, given: Body, salt: str) -> Body:
@@ -52,7 +55,7 @@ class TextWorkload:
         limit = body.pop("max_completion_tokens", None) or given.get("max_tokens")
         return body | {
             "max_tokens": self.output_tokens or limit or DEFAULT_MAX_TOKENS,
-            "cache_salt": f"{salt}{given.get('cache_salt') or ''}",
+            "cache_salt": f"{salt}{given.get('cache_salt', '')}",
         }
 
 
@@ -62,26 +65,24 @@ def read_prompts(path: Path) -> TextWorkload:
     if len(content) > MAX_FILE_BYTES:
         raise BenchError(f"{path} is larger than {MAX_FILE_BYTES:,} bytes.")
     try:
-        content.decode()
+        lines = enumerate(io.StringIO(content.decode("utf-8-sig"), newline=None), 1)
     except UnicodeDecodeError as error:
         raise BenchError(f"{path} is not UTF-8 text: {error}.") from None
-    lines = enumerate(content.splitlines(), 1)
     bodies = tuple(_parse(line, f"Line {at} of {path}") for at, line in lines if line.strip())
     if not bodies:
         raise BenchError(f"{path} has no requests.")
     return TextWorkload(bodies)
 
 
-def _parse(line: bytes, place: str) -> Body:
+def _parse(line: str, place: str) -> Body:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError) as error:
         raise BenchError(f"{place} is not JSON: {getattr(error, 'msg', error)}.") from None
     match row:
-        case {"body": {"messages": list()} | {"prompt": str()} as body}:  # of an OpenAI batch file
-            return dict(body)
-        case {"messages": list()} | {"prompt": str()}:
-            return dict(row)
+        case {"body": dict(body)} | dict(body):  # the first is a row of an OpenAI batch file
+            if isinstance(body.get("messages"), list) or isinstance(body.get("prompt"), str):
+                return {key: value for key, value in body.items() if value is not None}
     raise BenchError(f'{place} should be an object with "messages", or with a text as "prompt".')
 
 

@@ -111,7 +111,7 @@ def test_prompt_logprobs_span_chunks_while_steps_overlap(driver, tiny):
 
 
 class OddTokens:
-    def allowed_tokens(self, output):
+    def allowed_tokens(self, output, draft):
         return bytes([0b10101010] * 8)
 
 

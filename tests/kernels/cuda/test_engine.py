@@ -225,6 +225,7 @@ def test_drafts_are_verified_by_recorded_steps_and_change_no_exact_answer(tiny, 
         assert_clean(driver.engine)
         return driver.answer(request), plans
 
+    (tiny[0] / "tokenizer.json").write_text("{}")  # read only to compare vocabularies
     costs = iter([FREE_STEPS, FREE_ROWS])
     monkeypatch.setattr(startup, "measure", lambda runner: next(costs))
     driver = start(tiny[0], exact=True, draft_model=str(tiny[0]), max_num_batched_tokens=4)

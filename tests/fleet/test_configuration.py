@@ -12,7 +12,7 @@ from warmkv.deployments.ingress.deployment import warn_if_open
 from warmkv.deployments.settings import RAY_ENVIRONMENT, ServerSettings
 from warmkv.engine.errors import StartupError
 
-SPEC = SimpleNamespace(context_limit=4096, head_size=64, dtype="bfloat16", draft=None)
+SPEC = SimpleNamespace(context_limit=4096, head_size=64, dtype="bfloat16", packing=None, draft=None)
 
 
 @pytest.fixture(autouse=True)

@@ -13,8 +13,8 @@ from statistics import median, quantiles
 
 from warmkv.deployments.routing.report import Reporter
 from warmkv.deployments.routing.routing import Router
-from warmkv.deployments.routing.summary import CacheSummary
 from warmkv.engine.kv.manager import KVCacheManager
+from warmkv.engine.kv.summary import CacheSummary
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.scheduler.request import TokenLimits
 from warmkv.engine.scheduler.scheduler import Scheduler

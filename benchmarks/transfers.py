@@ -35,7 +35,7 @@ class Peer:
         self.copier = BlockCopier(self.loop, loaded.cache)
         reporter = Reporter(loaded.engine.scheduler, time.monotonic())
         self.transfers = Transfers(
-            settings, SideChannel(), self.copier, reporter, loaded.fingerprint()
+            settings, SideChannel(), self.copier, reporter, loaded.fingerprint
         )
 
     async def hand_off(self, receiver: str) -> tuple[int, float]:

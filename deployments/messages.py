@@ -5,6 +5,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from prometheus_client import Metric
 
+from warmkv.deployments.routing.fleet_history import Sighting
 from warmkv.deployments.routing.transfers import Pull
 from warmkv.engine.kv.fingerprint import Fingerprint
 from warmkv.engine.scheduler.request import Request, Update
@@ -38,7 +39,7 @@ class Tokens(NamedTuple):
 
 
 class SeenPrefixes(NamedTuple):
-    hashes: bytes
+    news: list[Sighting]
 
 
 class FailedAudit:
@@ -58,6 +59,5 @@ class HandOffIfLeaving(Question[None]):
     """An ingress no longer sees the replica, which can also be a passing state."""
 
 
-@dataclass
 class GetMetrics(Question[list[Metric]]):
-    ingresses: list[str]
+    pass

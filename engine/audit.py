@@ -25,10 +25,10 @@ def audit(engine: Engine, window: range | None = None) -> None:
 def audit_progress(engine: Engine, step: Step) -> None:
     """Check that a step with requests to serve did something.
 
-    The one excuse is a request that needs blocks which a transfer holds.
+    The excuses are a request that the store is filling, and one that needs a transfer's blocks.
     """
     scheduler, kv = engine.scheduler, engine.kv
-    if step.plan or step.updates or not scheduler.sequences:
+    if step.plan or step.updates or not scheduler.sequences or scheduler.is_loading:
         return
     room = kv.available * kv.block_size
     lacks_room = any(len(sequence.tokens) > room for sequence in scheduler.waiting)

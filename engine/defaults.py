@@ -20,6 +20,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "cuda": {"block_size": 16, "max_num_seqs": 256, "max_num_batched_tokens": 8192},
 }
 _KV_CACHE_FRACTION = {"cpu": 0.25, "cuda": 0.9}
+_KV_STORE_GB = 16.0
 _CGROUP = Path("/sys/fs/cgroup")
 _MEMORY_FILES = [  # in cgroup v2 and in v1: the limit, the usage, and the field that counts there
     ("memory.max", "memory.stat", "anon"),
@@ -50,6 +51,8 @@ def resolve(settings: S, spec: ModelSpec, device: Literal["cpu", "cuda"]) -> S:
     chosen = {name: getattr(settings, name) or value for name, value in _DEFAULTS[device].items()}
     if settings.kv_cache_tokens is None:
         chosen["kv_cache_fraction"] = settings.kv_cache_fraction or _KV_CACHE_FRACTION[device]
+    if settings.kv_store_dir:
+        chosen["kv_store_gb"] = settings.kv_store_gb or _KV_STORE_GB
     if settings.enable_speculation is None:
         chosen["enable_speculation"] = device == "cpu" or settings.exact or bool(spec.draft)
     return dataclasses.replace(settings, device=device, **chosen)

@@ -12,6 +12,8 @@ from warmkv.engine.scheduler.sequence import Chunk, ChunkResult, Fault
 
 logger = logging.getLogger(__name__)
 
+IDLE_WAIT_S = 0.005  # for the store, when nothing else can run; a new request may wait that long
+
 PendingResults = Callable[[], list[ChunkResult]]
 
 
@@ -62,6 +64,8 @@ class Engine:
             self.in_flight = launched
         elif launched:
             updates += self._collect(launched)
+        elif not earlier and self.scheduler.store and self.scheduler.is_loading:
+            self.scheduler.store.wait(IDLE_WAIT_S)
         return Step(plan, updates)
 
     def begin_import(self, chain: TokenChain, start: int = 0) -> Lease | None:

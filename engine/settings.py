@@ -129,6 +129,25 @@ class EngineSettings(Settings):
         at_most=MAX_BLOCK_SIZE,
     )
     enable_prefix_caching: bool = setting(True, "Keep finished blocks for later requests.")
+    eviction: Literal["learned", "lru"] = setting(
+        "learned",
+        "Which cached block goes first: the one that the traffic shows to be worth least, or the "
+        "least recently used.",
+    )
+    kv_store_dir: str | None = setting(
+        None,
+        "A folder in which to keep KV beyond the pool and across restarts. It then holds what "
+        "users wrote. Default: none.",
+    )
+    kv_store_gb: float | None = setting(
+        None,
+        "Most that the folder holds, for all replicas that share it. Default: 16.",
+        at_least=1e-6,
+        at_most=1e6,
+    )
+    kv_store_gb_per_day: float = setting(
+        2000.0, "Most that is written to the folder in a day.", at_least=0, at_most=1e9
+    )
     enable_speculation: bool | None = setting(
         None,
         "Verify guessed tokens in the same step. Default: on with a draft_model, and wherever "
@@ -152,3 +171,9 @@ class EngineSettings(Settings):
             )
         if self.kv_cache_tokens and self.kv_cache_fraction:
             raise StartupError("Set 'kv_cache_tokens' or 'kv_cache_fraction', not both.")
+        if self.kv_store_dir is not None and (not self.kv_store_dir or "\0" in self.kv_store_dir):
+            raise StartupError(f"Setting 'kv_store_dir' must be a path, not {self.kv_store_dir!r}.")
+        if self.kv_store_gb and not self.kv_store_dir:
+            raise StartupError("Setting 'kv_store_gb' needs a folder: set 'kv_store_dir'.")
+        if self.kv_store_dir and not self.enable_prefix_caching:
+            raise StartupError("Setting 'kv_store_dir' needs 'enable_prefix_caching'.")

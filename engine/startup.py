@@ -1,7 +1,9 @@
 """Builds an engine from settings: kernels, weights, the pool, and a warm-up."""
 
 import logging
+import time
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib import import_module
 
 import torch
@@ -10,16 +12,20 @@ from xxhash import xxh3_64_hexdigest
 from warmkv.engine.defaults import context_length, resolve
 from warmkv.engine.engine import Engine
 from warmkv.engine.errors import StartupError
+from warmkv.engine.kv.eviction import eviction_policy
 from warmkv.engine.kv.fingerprint import Fingerprint, kernel_version
 from warmkv.engine.kv.manager import KVCacheManager
 from warmkv.engine.models.decoder import Decoder, rotation_table
 from warmkv.engine.models.loader import CheckpointWeights, WeightSource
 from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.scheduler.request import TokenLimits
+from warmkv.engine.scheduler.reuse_tracker import ReuseTracker
 from warmkv.engine.scheduler.scheduler import Scheduler
 from warmkv.engine.settings import EngineSettings
 from warmkv.engine.speculation.draft import MAX_DRAFT_TOKENS
 from warmkv.engine.speculation.startup import build_speculator
+from warmkv.engine.store.disk import DiskStore
+from warmkv.engine.store.startup import open_store
 from warmkv.engine.worker.devices import Cpu, CpuArithmeticError, Device, Gpu
 from warmkv.engine.worker.kv_cache import CacheFormat, KVCache
 from warmkv.engine.worker.runner import Runner
@@ -29,14 +35,16 @@ from warmkv.kernels.interface import Kernels
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class LoadedEngine:
     engine: Engine
     cache: KVCache
     device: Device
     settings: EngineSettings
     spec: ModelSpec
+    store: DiskStore | None = None
 
+    @cached_property
     def fingerprint(self) -> Fingerprint:
         """Slow for a model in a folder, whose weights it reads through."""
         versions = (f"{name} {import_module(name).__version__}" for name in self.device.libraries)
@@ -132,15 +140,22 @@ def _load(
             runner.record_decode_steps()  # a capture would wait for the step in flight
         for tokens in (min(2, step_tokens), 1):  # both kinds of step, so no user waits for a JIT
             warm_up(runner, tokens=tokens, sequences=1)
-    kv = KVCacheManager(blocks, block_size, caching=settings.enable_prefix_caching)
+    eviction = eviction_policy(settings.eviction, time.monotonic)
+    kv = KVCacheManager(
+        blocks, block_size, caching=settings.enable_prefix_caching, eviction=eviction
+    )
     scheduler = Scheduler(
         kv,
         TokenLimits(spec.vocab_size, longest, spec.end_tokens),
         max_sequences=sequences,
         max_step_tokens=step_tokens,
         speculator=build_speculator(kv, *runners) if settings.enable_speculation else None,
+        reuse=ReuseTracker(kv, time.monotonic),
     )
-    return LoadedEngine(Engine(scheduler, runners[0]), runners[0].cache, device, settings, spec)
+    loaded = LoadedEngine(Engine(scheduler, runners[0]), runners[0].cache, device, settings, spec)
+    if settings.kv_store_dir:
+        loaded.store = scheduler.store = open_store(settings, loaded.fingerprint, kv, runners[0])
+    return loaded
 
 
 def _cache_format(decoder: Decoder, device: Device, block_size: int) -> CacheFormat:

@@ -163,6 +163,25 @@ CACHE_AND_FLEET: dict[str, list[Panel]] = {
         graph("Blocks moved", "A warm start shows as sent, a hand-off as received, a pull as both.",
               "cps", {"{{direction}}": rate(replicas("kv_moved_blocks_total"), "direction")}),
     ],
+    "Store": [
+        graph("Hits by tier", "Prompt tokens found in a replica's pool, and loaded from its store.",
+              "cps", {"{{tier}}": rate(replicas("prefix_cache_tier_hits_total"), "tier")},
+              stacked=True),
+        graph("Store size", "Replicas that share a folder show the same size.", "percentunit", {
+            "{{replica}}": total(replicas("kv_store_bytes"), "replica") + " / "
+                           + total(replicas("kv_store_quota_bytes"), "replica"),
+        }),
+        graph("Store traffic", "Blocks that are skipped for the budget call for a larger one.",
+              "cps", {
+            "{{direction}}": rate(replicas("kv_store_blocks_total"), "direction"),
+            "skipped: {{cause}}": rate(replicas("kv_store_skipped_blocks_total"), "cause"),
+        }),
+        graph("Store read rate", "A replica loads only while this beats computing.", "Bps", {
+            "{{replica}}": total(replicas("kv_store_read_bytes_per_second"), "replica"),
+        }),
+        graph("Store faults", "They cost only recomputation. The log has the first one's cause.",
+              "cps", {"{{kind}}": rate(replicas("kv_store_errors_total"), "kind")}),
+    ],
     "Routing": [
         graph("Decisions", "Where requests went, relative to the replica with their prefix.",
               "reqps", {"{{decision}}": rate(fleet("router_decisions_total"), "decision")},

@@ -30,3 +30,6 @@ applications:
       min_replicas: 0
       downscale_delay_s: 300
       queue_timeout_s: 600  # longer than a replica takes to start
+      # The cache outlives the replica here. This folder holds what users wrote.
+      kv_store_dir: ~/.cache/warmkv/kv
+      kv_store_gb: 16

@@ -30,12 +30,12 @@ from warmkv.engine.frontend.markers import THINK_CLOSE, THINK_OPEN
 from warmkv.engine.frontend.reply_grammar import Calls, Schema, Thinking, reply_grammar
 from warmkv.engine.frontend.reply_parser import ReplyParser
 from warmkv.engine.frontend.requests import (
-    cache_namespace,
     choice_requests,
     sampling_defaults,
     token_array,
 )
 from warmkv.engine.frontend.tokenizer import Tokenizer
+from warmkv.engine.kv.namespace import cache_namespace
 from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.scheduler.request import Request, TokenLimits
 from warmkv.engine.scheduler.sampling_params import SamplingParams

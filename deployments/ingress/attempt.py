@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from warmkv.deployments.api.contract import Delivery
 from warmkv.deployments.messages import Call
 from warmkv.deployments.metrics.streams import Forecast
 from warmkv.deployments.routing.transfers import Pull
+from warmkv.engine.kv.reuse import Outlook
 from warmkv.engine.scheduler.request import Request
 
 
@@ -27,9 +28,10 @@ class Attempt:
     is_answered: bool = False
     # The router fills these in.
     pull: Pull | None = None
+    outlook: Outlook | None = None
     forecast: Forecast | None = None
     acceptance: Acceptance | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Serve shows its router a call's argument itself. The replica's copy is a `Call`."""
-        return Call, (self.request, self.ingress, self.pull)
+        return Call, (replace(self.request, outlook=self.outlook), self.ingress, self.pull)

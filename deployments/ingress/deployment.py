@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import logging
 from collections.abc import AsyncGenerator
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Response
@@ -18,10 +19,17 @@ from warmkv.deployments.api.settings import API_KEYS_VARIABLE
 from warmkv.deployments.imports import without_torch
 from warmkv.deployments.ingress.attempt import Attempt
 from warmkv.deployments.ingress.dispatcher import Dispatcher
+from warmkv.deployments.ingress.history_sharing import share_history
 from warmkv.deployments.ingress.metrics import IngressMetrics
 from warmkv.deployments.ingress.placer import Placer
 from warmkv.deployments.logs import show_logs
-from warmkv.deployments.messages import ChannelError, HandOffIfLeaving, Tokens, Withdraw
+from warmkv.deployments.messages import (
+    ChannelError,
+    HandOffIfLeaving,
+    SeenPrefixes,
+    Tokens,
+    Withdraw,
+)
 from warmkv.deployments.metrics.scrape import Scraper
 from warmkv.deployments.ray_compat import ENGINE, deployment_states, http_address, start_router
 from warmkv.deployments.readiness import POLL_S, ready_line
@@ -44,15 +52,20 @@ class RayFleet:
         self.placer = Placer(settings, spec, self._share_backlogs, self._announce_departure)
         self.dispatcher = Dispatcher(settings, self.placer, self._generate, self.channel.address)
         self.channel.on(Tokens, self.dispatcher.receive_tokens)
+        self.channel.on(SeenPrefixes, self.placer.receive_news)
         self.metrics = IngressMetrics(self.channel, self.dispatcher, self.placer.metrics)
-        self.scraper = Scraper(settings, self.channel, lambda: deployment_states(self._app))
+        states = partial(deployment_states, self._app)
+        self.scraper = Scraper(settings, self.channel, states)
+        if settings.ingress_replicas > 1:
+            sharing = share_history(self.placer.history, self.channel, states)
+            self._sharing = asyncio.create_task(sharing)
 
     def connect(self) -> None:
         """Start the router before the first request, so that the placer learns of the replicas."""
         self._engine = start_router(self._handle, "generate")
 
     def stream(self, request: Request) -> AsyncGenerator[Delivery, None]:
-        return self.metrics.streams.follow(request, self.dispatcher.stream(request))
+        return self.metrics.streams.follow(self.dispatcher.stream(request))
 
     async def check_health(self) -> None:
         if self.placer.profiles:

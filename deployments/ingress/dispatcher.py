@@ -6,6 +6,7 @@ import contextvars
 import dataclasses
 import itertools
 import logging
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 
 from warmkv.deployments.api.contract import Delivery, UnavailableError
@@ -53,7 +54,21 @@ class Dispatcher:
         return backlogs
 
     async def stream(self, request: Request) -> AsyncGenerator[Delivery, None]:
-        output = list(request.output)
+        output, started_at = list(request.output), time.monotonic()
+        is_answered = False
+        try:
+            async with contextlib.aclosing(self._attempt_until_done(request, output)) as deliveries:
+                async for delivery in deliveries:
+                    is_answered = True
+                    yield delivery
+        finally:
+            if is_answered:
+                self._placer.record(request, output, time.monotonic() - started_at)
+
+    async def _attempt_until_done(
+        self, request: Request, output: list[int]
+    ) -> AsyncGenerator[Delivery, None]:
+        """Adds each token to `output`."""
         cached_tokens: int | None = None  # the first answer's, as in an undisturbed run
         losses, previous = 0, None
         for number in itertools.count():

@@ -2,11 +2,13 @@
 
 import math
 import time
+from array import array
 from collections.abc import Callable, Mapping, Set
 
 from warmkv.deployments.ingress.attempt import Attempt
-from warmkv.deployments.messages import Profile
+from warmkv.deployments.messages import Profile, SeenPrefixes
 from warmkv.deployments.metrics.streams import StreamMetrics
+from warmkv.deployments.routing.fleet_history import FleetHistory
 from warmkv.deployments.routing.report import Report
 from warmkv.deployments.routing.routing import Router
 from warmkv.deployments.routing.transfer_limits import pull_limits
@@ -14,7 +16,7 @@ from warmkv.deployments.routing.transfers import plan_pull
 from warmkv.deployments.settings import ServerSettings
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.models.spec import ModelSpec
-from warmkv.engine.scheduler.request import TokenLimits
+from warmkv.engine.scheduler.request import Request, TokenLimits
 
 # Longer than Serve takes to notice that a replica is dead or unhealthy.
 SUSPECT_FOR_S = 10.0
@@ -37,7 +39,8 @@ class Placer:
         self._settings = settings
         self._on_growth = on_growth
         self._on_departure = on_departure
-        self.metrics = StreamMetrics(settings.block_size)
+        self.history = FleetHistory()
+        self.metrics = StreamMetrics(settings.block_size, self.history)
         self._block_size = settings.block_size
         self._spec = spec
         self._router = Router()
@@ -87,7 +90,7 @@ class Placer:
         if not reports:
             return []
         self._router.forget(request.id)  # Serve asks again when no replica accepted
-        chain = TokenChain(request.known_tokens(), self._block_size, request.namespace)
+        chain = request.chain(self._block_size)
         is_caching = self._settings.enable_prefix_caching
         reusable = request.reusable_blocks(self._block_size) if is_caching else 0
         route = self._router.route(chain, reusable, reports, now)
@@ -98,6 +101,7 @@ class Placer:
         profile, holder = self.profiles[best], self.profiles[route.holder]
         pull = plan_pull(route, best, pull_limits(self._settings, profile.kv_bytes_per_token))
         attempt.pull = pull if profile.fingerprint == holder.fingerprint else None
+        attempt.outlook = self.history.outlook(chain.hashes)
         if not request.output:
             attempt.forecast = self.metrics.forecast(route, attempt.pull)
         return route.ranked
@@ -112,6 +116,15 @@ class Placer:
             self._router.finish(attempt.request.id)
         else:
             self._router.forget(attempt.request.id)
+
+    def record(self, request: Request, output: list[int], took_s: float) -> None:
+        """A request that got an answer has ended. Its last sample has no KV."""
+        written = request.prompt + array("i", output[:-1])
+        chain = TokenChain(written, self._block_size, request.namespace)
+        self.history.add(chain.hashes, took_s, time.monotonic())
+
+    def receive_news(self, message: SeenPrefixes) -> None:
+        self.history.learn(message.news, time.monotonic())
 
     def _limits(self, max_model_len: int) -> TokenLimits:
         return TokenLimits(self._spec.vocab_size, max_model_len, self._spec.end_tokens)

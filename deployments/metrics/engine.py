@@ -9,6 +9,7 @@ from warmkv.engine.scheduler.scheduler import Scheduler
 from warmkv.engine.scheduler.sequence import Chunk
 from warmkv.engine.speculation.draft import SOURCES
 
+TIERS = ("pool", "store")
 BATCH_SIZES = [2**power for power in range(11)]
 
 
@@ -33,6 +34,7 @@ class EngineMetrics:
         )
         self._queries = make.counter("prefix_cache_queries", "Prompt tokens of started requests.")
         self._hits = make.counter("prefix_cache_hits", "Those of them that were in the cache.")
+        self._tier_hits = make.counter("prefix_cache_tier_hits", "The same, by tier.", tier=TIERS)
 
     def observe(self, plan: list[Chunk], seconds: float) -> None:
         """Count a step that has just ended."""
@@ -48,6 +50,8 @@ class EngineMetrics:
             self._queue_s.observe(max(0, time.monotonic() - seconds - sequence.request.arrived_at))
             self._queries.inc(len(sequence.request.prompt))
             self._hits.inc(sequence.cached_tokens)
+            self._tier_hits.labels("pool").inc(sequence.cached_tokens - sequence.stored_tokens)
+            self._tier_hits.labels("store").inc(sequence.stored_tokens)
 
     def collect(self) -> list[Metric]:
         scheduler, blocks = self._scheduler, self._scheduler.kv.stats()._asdict()

@@ -49,8 +49,8 @@ class Scraper:
             has_controller = True
         ingresses = sorted({self._channel.address, *self._started(INGRESS)})
         answers = await asyncio.gather(
-            *(self._ask(INGRESS, address, ingresses) for address in ingresses),
-            *(self._ask(ENGINE, address, ingresses) for address in self._started(ENGINE)),
+            *(self._ask(INGRESS, address) for address in ingresses),
+            *(self._ask(ENGINE, address) for address in self._started(ENGINE)),
         )
         page = Page([self._describe_fleet(has_controller), *answers])
         return await asyncio.to_thread(generate_latest, page)
@@ -62,11 +62,11 @@ class Scraper:
         started = (address for address, state in known.replicas.items() if state != "STARTING")
         return [address for address in started if address not in known.unplaced_s]
 
-    async def _ask(self, deployment: str, address: str, ingresses: list[str]) -> list[Metric]:
+    async def _ask(self, deployment: str, address: str) -> list[Metric]:
         label = _LABELS[deployment]
         metrics: list[Metric] = []
         with contextlib.suppress(ChannelError):
-            metrics = await self._channel.ask(address, GetMetrics(ingresses), timeout_s=PATIENCE_S)
+            metrics = await self._channel.ask(address, GetMetrics(), timeout_s=PATIENCE_S)
         metrics.append(reading(f"{label}_up", f"Whether the {label} answered.", bool(metrics)))
         for metric in metrics:
             for sample in metric.samples:

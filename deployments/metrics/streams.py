@@ -8,12 +8,10 @@ from typing import NamedTuple
 from prometheus_client import Metric
 
 from warmkv.deployments.api.contract import Delivery
-from warmkv.deployments.metrics.history import PrefixHistory
 from warmkv.deployments.metrics.instruments import TOKEN_SECONDS, Instruments
 from warmkv.deployments.routing.routing import Route
 from warmkv.deployments.routing.transfers import Pull
-from warmkv.engine.kv.token_chain import TokenChain
-from warmkv.engine.scheduler.request import Request
+from warmkv.engine.kv.history import PrefixHistory
 
 DECISIONS = ("no_prefix", "to_prefix", "pull_prefix", "away_from_prefix")
 MISS_CAUSES = ("never_seen", "evicted", "other_replica")
@@ -32,9 +30,9 @@ class Forecast(NamedTuple):
 
 
 class StreamMetrics:
-    def __init__(self, block_size: int) -> None:
+    def __init__(self, block_size: int, history: PrefixHistory) -> None:
         self._block_size = block_size
-        self.history = PrefixHistory()
+        self._history = history
         self._instruments = make = Instruments()
         self._token_s = make.weighted_histogram(
             "inter_token_latency_seconds", "From one token of a choice to the next.", TOKEN_SECONDS
@@ -49,7 +47,7 @@ class StreamMetrics:
         )
 
     def forecast(self, route: Route, pull: Pull | None) -> Forecast:
-        here, *others = (route.cached_tokens[name] for name in route.ranked)
+        here, *others = (route.hit_tokens[name] for name in route.ranked)
         elsewhere = max(others, default=0)
         if here >= elsewhere:
             decision = "to_prefix" if here else "no_prefix"
@@ -57,7 +55,7 @@ class StreamMetrics:
             decision, here = "pull_prefix", pull.tokens
         else:
             decision = "away_from_prefix"
-        seen = self.history.known_blocks(route.chain.hashes[: route.reusable]) * self._block_size
+        seen = self._history.known_blocks(route.chain.hashes[: route.reusable]) * self._block_size
         return Forecast(decision, here, elsewhere, seen, route.reusable * self._block_size)
 
     def judge(self, forecast: Forecast, hit: int) -> None:
@@ -70,24 +68,17 @@ class StreamMetrics:
         self._missed.labels("evicted").inc(seen - held)
         self._missed.labels("never_seen").inc(max(0, forecast.reusable - seen))
 
-    async def follow(self, request: Request, stream: Stream) -> Stream:
+    async def follow(self, stream: Stream) -> Stream:
         """Pass `stream` through."""
-        tokens = request.prompt[:]
         last_at: float | None = None
-        try:
-            async with aclosing(stream):
-                async for delivery in stream:
-                    now, updates = time.monotonic(), delivery.updates
-                    if last_at is not None:
-                        # Tokens that arrive together share the wait.
-                        self._token_s.observe((now - last_at) / len(updates), len(updates))
-                    tokens.extend([it.token for it in updates if it.token is not None])
-                    last_at = now
-                    yield delivery
-        finally:
-            if last_at is not None:
-                written = tokens[: max(len(request.prompt), len(tokens) - 1)]  # not the last sample
-                self.history.add(TokenChain(written, self._block_size, request.namespace).hashes)
+        async with aclosing(stream):
+            async for delivery in stream:
+                now, updates = time.monotonic(), delivery.updates
+                if last_at is not None:
+                    # Tokens that arrive together share the wait.
+                    self._token_s.observe((now - last_at) / len(updates), len(updates))
+                last_at = now
+                yield delivery
 
     def collect(self) -> list[Metric]:
         return self._instruments.collect()

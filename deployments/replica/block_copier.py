@@ -8,23 +8,18 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-
 from warmkv.deployments.routing.transfer_limits import TRANSFER_BATCH_BYTES
 from warmkv.engine.frontend.step_loop import EngineLoop
 from warmkv.engine.kv.token_chain import TokenChain
-from warmkv.engine.worker.kv_cache import KVCache
+from warmkv.engine.worker.kv_cache import Bytes, KVCache
 
 
 class TransferBatch(NamedTuple):
-    """Blocks `start` to `stop` of a chain. The arrays are `[layers, blocks, ...]`, as raw bytes."""
+    """Blocks `start` to `stop` of a chain."""
 
     start: int
     stop: int
-    keys: NDArray[np.uint8]
-    values: NDArray[np.uint8]
+    kv: Bytes  # as `KVCache.read` lays it out
 
 
 class BlockCopier:
@@ -58,28 +53,24 @@ class BlockCopier:
             block_ids = lease.block_ids[start : start + self._batch_blocks]
             if not block_ids:
                 return None
-            keys, values = (it.view(torch.uint8).numpy() for it in self._cache.read(block_ids))
-            return TransferBatch(start, start + len(block_ids), keys, values)
+            return TransferBatch(start, start + len(block_ids), self._cache.read(block_ids))
         finally:
             self.loop.call(lambda engine: engine.kv.end_transfer(lease))
 
     def _write(self, chain: TokenChain, batch: TransferBatch) -> bool:
-        tokens = chain.tokens[: batch.stop * chain.block_size]
-        prefix = TokenChain(tokens, chain.block_size, chain.namespace)
+        prefix = chain.prefix(batch.stop * chain.block_size)
         # All that may fail comes before the lease, for which the pool evicts.
-        cache, form = self._cache, self._cache.format
-        blocks = form.layers, batch.stop - batch.start
-        keys, values = (
-            cache.upload(torch.tensor(array).view(form.dtype).view(*blocks, *shape))
-            for array, shape in ((batch.keys, form.key_shape), (batch.values, form.value_shape))
-        )
+        cache = self._cache
+        staged = cache.host_buffer((batch.stop - batch.start) * cache.format.block_bytes)
+        staged[:] = batch.kv.reshape(staged.shape)  # it arrived read-only
+        blocks = cache.upload(staged)
         lease = self.loop.call(lambda engine: engine.begin_import(prefix, batch.start)).result()
         if lease is None:
             return False
         written = False
         try:
             known = lease.shared - batch.start  # computed here in the meantime
-            cache.write(lease.block_ids[lease.shared :], keys[:, known:], values[:, known:])
+            cache.write_beside_steps(lease.block_ids[lease.shared :], blocks, known)
             written = True
             return written
         finally:

@@ -24,6 +24,7 @@ from warmkv.deployments.messages import (
 )
 from warmkv.deployments.metrics.engine import EngineMetrics
 from warmkv.deployments.metrics.instruments import reading
+from warmkv.deployments.metrics.store import store_metrics
 from warmkv.deployments.ray_compat import ENGINE, INGRESS, deployment_states, replica_name
 from warmkv.deployments.replica.outbox import Outbox
 from warmkv.deployments.replica.transfers import Transfers
@@ -40,6 +41,7 @@ from warmkv.gc_pause import collector_paused
 
 if TYPE_CHECKING:
     from warmkv.engine.startup import LoadedEngine
+    from warmkv.engine.store.disk import DiskStore
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +61,7 @@ class Replica:
         # This brings in torch, which the processes that merely name this class can do without.
         with collector_paused():
             from warmkv.deployments.replica.block_copier import BlockCopier
+            from warmkv.engine.store.warm_start import warm_start
 
         show_logs()
         try:
@@ -67,11 +70,13 @@ class Replica:
         except errors.StartupError as error:
             logger.error("This replica cannot start. %s", error)
             raise
-        fingerprint = await asyncio.to_thread(loaded.fingerprint)
-        scheduler = loaded.engine.scheduler
+        fingerprint = await asyncio.to_thread(lambda: loaded.fingerprint)
+        scheduler, self._store = loaded.engine.scheduler, loaded.store
+        if self._store:
+            await asyncio.to_thread(warm_start, scheduler.kv, self._store)
         self._app, self._device_name = serve.get_replica_context().app_name, loaded.device.name
         self._target_ttft_s = settings.target_ttft_s
-        self._reporter = Reporter(scheduler, time.monotonic())
+        self._reporter = Reporter(scheduler, time.monotonic(), self._store)
         self._metrics = EngineMetrics(scheduler)
         self.engine = AsyncEngine(
             loaded.engine,
@@ -152,6 +157,14 @@ class Replica:
             if self._early_hand_off:
                 await self._early_hand_off
             await self._hand_off()
+            if self._store:
+                await asyncio.to_thread(self._flush, self._store)
+
+    def _flush(self, store: "DiskStore") -> None:
+        with contextlib.suppress(errors.EngineFailedError):  # then its cache is not to be trusted
+            self.engine.loop.check_health()
+            self.engine.loop.close()
+            store.flush_and_close()
 
     async def _keep_checking_health(self) -> None:
         """Serve stops asking a replica that drains, whose streams a stuck loop would hang."""
@@ -177,6 +190,7 @@ class Replica:
         moved = {"received": self.transfers.blocks_received, "sent": self.transfers.blocks_sent}
         return [
             *self._metrics.collect(),
+            *(store_metrics(self._store) if self._store else ()),
             reading("kv_moved_blocks_total", "Blocks copied between replicas.", moved, "direction"),
             reading("replica_pressure", "The scaling signal. 1 is full.", self._pressure),
             reading("replica_info", "The replica's device.", {self._device_name: 1}, "device"),

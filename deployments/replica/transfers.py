@@ -103,7 +103,7 @@ class Transfers:
             if chain.namespace == request.namespace and chain.tokens == tokens[: len(chain.tokens)]
         ]
         if pull and not coming and len(self._pulls) < MAX_PULLS:
-            chain = TokenChain(tokens[: pull.tokens], self._copier.block_size, request.namespace)
+            chain = request.chain(self._copier.block_size).prefix(pull.tokens)
             task = asyncio.create_task(self._pull_in_time(pull.holder, chain))
             self._pulls[task] = chain
             task.add_done_callback(self._pulls.pop)

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from warmkv.deployments.routing.rates import RateEstimator, Rates, Work
 from warmkv.deployments.routing.scaling import Signals
-from warmkv.deployments.routing.summary import CacheSummary
+from warmkv.engine.kv.summary import CacheSummary
+from warmkv.engine.scheduler.rates import RateEstimator, Rates, Work
 from warmkv.engine.scheduler.scheduler import Scheduler
 from warmkv.engine.scheduler.sequence import Chunk
+from warmkv.engine.store.store import KVStore
 
 MAX_ACKNOWLEDGED = 256
 
@@ -27,6 +28,17 @@ class Load(NamedTuple):
     kv_tokens: int = 0
 
 
+class Stored(NamedTuple):
+    """A replica's KV store."""
+
+    summary: CacheSummary
+    block_s: float  # the time to load a block
+
+    @classmethod
+    def of(cls, store: KVStore) -> "Stored":
+        return cls(store.keeper.summary, store.loader.reader.expected_block_s)
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
     """An idle replica's reports are equal, so Ray Serve does not broadcast them again."""
@@ -38,6 +50,7 @@ class Report:
     pool_tokens: int
     free_tokens: int  # neither in use nor cached
     acknowledged: frozenset[int]  # hashes of the latest requests that this report accounts for
+    stored: Stored | None = None
 
 
 def request_hash(request_id: str) -> int:
@@ -47,8 +60,8 @@ def request_hash(request_id: str) -> int:
 class Reporter:
     """Watches one scheduler. Call it only from the thread that owns the scheduler."""
 
-    def __init__(self, scheduler: Scheduler, now: float) -> None:
-        self._scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, now: float, store: KVStore | None = None) -> None:
+        self._scheduler, self._store = scheduler, store
         self._estimator = RateEstimator()
         self._acknowledged: deque[int] = deque(maxlen=MAX_ACKNOWLEDGED)
         self._signalled_at = now
@@ -83,6 +96,7 @@ class Reporter:
             pool_tokens=kv.num_tokens,
             free_tokens=kv.stats().free * kv.block_size,
             acknowledged=frozenset(self._acknowledged),
+            stored=Stored.of(self._store) if self._store else None,
         )
 
     def signals(self, now: float) -> Signals:

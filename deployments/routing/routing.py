@@ -2,6 +2,8 @@
 
     queued prefill seconds + 8 x the request's own uncached prefill seconds + decode load.
 
+A prefix in a replica's store counts with the seconds that it takes to load.
+
 Routers share nothing. Each adds its own latest placements to the replicas' reports.
 """
 
@@ -12,10 +14,10 @@ from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple, TypeVar
 
-from warmkv.deployments.routing.rates import Rates
 from warmkv.deployments.routing.report import Load, Report, request_hash
-from warmkv.deployments.routing.summary import Query
+from warmkv.engine.kv.summary import Query
 from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.scheduler.rates import Rates
 
 T = TypeVar("T")
 
@@ -37,7 +39,8 @@ class Route:
     chain: TokenChain
     reusable: int  # how many of its blocks can be hits
     ranked: list[str]  # every replica, best first
-    cached_tokens: dict[str, int]  # the predicted hit on each
+    cached_tokens: dict[str, int]  # the predicted hit in each one's pool
+    hit_tokens: dict[str, int]  # the same, with what it would load from its store
     rates: Rates  # the fleet's
 
     @property
@@ -77,20 +80,25 @@ class Router:
         length = len(chain.tokens)
         hashes = chain.hashes[:reusable]
         negligible = max(int(length * NEGLIGIBLE_SHARE), self._template_tokens(chain))
-        query, cached_tokens, order = Query(hashes), {}, {}
+        query, cached_tokens, hit_tokens, order = Query(hashes), {}, {}, {}
         for name, report in reports.items():
             blocks = query.match(report.summary) if report else 0
             cached = _extend_match(blocks, hashes, placements[name]) * chain.block_size
-            own_s = rates.prefill_s(max(cached, negligible), length)
+            hit, token_s = _with_store(cached, query, chain.block_size, report, rates)
+            start, loaded = max(cached, negligible), max(hit, negligible)
+            own_s = (loaded - start) * token_s + rates.prefill_s(loaded, length)
             cost_s = RECOMPUTE_WEIGHT * own_s + _load_s(report, placements[name], rates)
-            cached_tokens[name], order[name] = cached, (cost_s, self._turns[name])
-        return Route(chain, reusable, sorted(order, key=order.__getitem__), cached_tokens, rates)
+            cached_tokens[name], hit_tokens[name] = cached, hit
+            order[name] = cost_s, self._turns[name]
+        ranked = sorted(order, key=order.__getitem__)
+        return Route(chain, reusable, ranked, cached_tokens, hit_tokens, rates)
 
     def place(self, request_id: str, route: Route, replica: str, now: float) -> None:
         """Remember where a request went. If it is placed again, only the new place counts."""
         chain, rates, cached = route.chain, route.rates, route.cached_tokens.get(replica, 0)
         length = len(chain.tokens)
-        load = Load(rates.prefill_s(cached, length), rates.decode_s(length), 1, length - cached)
+        prefill_s = rates.prefill_s(route.hit_tokens.get(replica, 0), length)
+        load = Load(prefill_s, rates.decode_s(length), 1, length - cached)
         placement = Placement(replica, chain.hashes, load, now + PLACEMENT_EXPIRY_S)
         _remember(self._placements, request_hash(request_id), placement, MAX_PLACEMENTS)
         for block_hash, continuation in _first_continuations(chain):
@@ -139,6 +147,18 @@ def _fleet_rates(reports: Mapping[str, Report | None]) -> Rates:
     measured = [report.rates for report in reports.values() if report and report.rates]
     measured.sort(key=lambda rates: rates.prefill_token_s)
     return measured[len(measured) // 2] if measured else Rates()
+
+
+def _with_store(
+    cached: int, query: Query, block_size: int, report: Report | None, rates: Rates
+) -> tuple[int, float]:
+    """The hit with what the replica would load, and the seconds for each loaded token."""
+    if report and report.stored:
+        stored = query.match(report.stored.summary) * block_size
+        token_s = report.stored.block_s / block_size
+        if cached < stored and (stored - cached) * token_s < rates.prefill_s(cached, stored):
+            return stored, token_s
+    return cached, 0.0
 
 
 def _extend_match(blocks: int, hashes: list[int], placements: list[Placement]) -> int:

@@ -15,7 +15,7 @@ WARM_START_DEADLINE_S = 10.0  # the new replica takes no traffic until then
 HAND_OFF_DEADLINE_S = 30.0
 
 _PULL_PLAN_S = 1.0
-_PULL_LATENCY_S = 0.02
+PULL_LATENCY_S = 0.02
 
 
 def pull_limits(settings: ServerSettings, bytes_per_token: int) -> TransferLimits:
@@ -23,7 +23,7 @@ def pull_limits(settings: ServerSettings, bytes_per_token: int) -> TransferLimit
     return TransferLimits(
         bytes_per_token=bytes_per_token,
         bytes_per_s=settings.transfer_gb_per_s * 1e9,
-        latency_s=_PULL_LATENCY_S,
+        latency_s=PULL_LATENCY_S,
         max_bytes=int(settings.transfer_max_gb * 1e9),
         max_s=_PULL_PLAN_S,
     )

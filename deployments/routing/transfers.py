@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from warmkv.deployments.routing.report import Report
 from warmkv.deployments.routing.routing import Route
-from warmkv.deployments.routing.summary import Query
+from warmkv.engine.kv.summary import Query
 from warmkv.engine.kv.token_chain import TokenChain
 
 PULL_ADVANTAGE = 2  # a pull must be this many times quicker, since it may find the prefix gone
@@ -44,7 +44,8 @@ def plan_pull(route: Route, replica: str, limits: TransferLimits) -> Pull | None
     holder, start = route.holder, route.cached_tokens.get(replica, 0)
     stop = min(route.cached_tokens[holder], start + limits.max_tokens)
     stop -= stop % route.chain.block_size
-    if route.rates.prefill_s(start, stop) <= PULL_ADVANTAGE * limits.seconds(stop - start):
+    computed_from = min(route.hit_tokens.get(replica, 0), stop)
+    if route.rates.prefill_s(computed_from, stop) <= PULL_ADVANTAGE * limits.seconds(stop - start):
         return None
     return Pull(holder, stop)
 
@@ -100,9 +101,7 @@ def _plan_moves(
         name = min(room, key=lambda it: (max(lacking[it] - room[it], 0), lacking[it], -room[it]))
         tokens = min(lacking[name], room[name], limits.max_tokens) // block_size * block_size
         if tokens:
-            cut = TokenChain(
-                chain.tokens[: length - lacking[name] + tokens], block_size, chain.namespace
-            )
+            cut = chain.prefix(length - lacking[name] + tokens)
             moves.append(Move(name, cut, tokens))
             sent[name].update(cut.hashes)
             room[name] -= tokens

@@ -1,9 +1,10 @@
-"""Draws replicas, hit rate and TTFT over time."""
+"""Draws replicas, hit rate and TTFT over time, or hit rate against cache size."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFormatter
@@ -19,9 +20,7 @@ def draw(runs: Mapping[str, Run], speed: float, title: str, path: Path) -> None:
     figure = Figure(figsize=(9, 8), layout="constrained")
     replicas, hits, ttft = figure.subplots(3, sharex=True)
     for name, run in runs.items():
-        rank = list(POLICIES).index(name)
-        dashes = "--" if POLICIES[name].shares_pool else "-"
-        style = {"color": f"C{rank}", "linestyle": dashes, "linewidth": 1.3 if rank else 2.5}
+        style = _style(name)
         sizes = [*run.sizes, (max(it.finished_at for it in run.outcomes), run.sizes[-1][1])]
         times = [time * speed for time, _ in sizes]
         replicas.step(times, [size for _, size in sizes], where="post", label=name, **style)
@@ -44,6 +43,30 @@ def draw(runs: Mapping[str, Run], speed: float, title: str, path: Path) -> None:
     figure.legend(loc="outside lower center", ncols=len(runs), frameon=False)
     figure.suptitle(title, parse_math=False)
     figure.savefig(path, dpi=110)
+
+
+def draw_sweep(
+    rates: Mapping[str, Mapping[int, float]], label: str, title: str, path: Path
+) -> None:
+    """`rates` are hit rates by policy, then by size in tokens."""
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    axes = figure.subplots()
+    sizes = sorted(next(iter(rates.values())))
+    for name, by_size in rates.items():
+        axes.plot([by_size[size] for size in sizes], marker="o", label=name, **_style(name))
+    axes.set_xticks(range(len(sizes)), [f"{size:,}" for size in sizes])
+    axes.set(xlabel=label, ylabel="Token hit rate", ylim=(0, None))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=len(rates), frameon=False)
+    figure.suptitle(title, parse_math=False)
+    figure.savefig(path, dpi=110)
+
+
+def _style(policy: str) -> dict[str, Any]:
+    rank = list(POLICIES).index(policy)
+    dashes = "--" if POLICIES[policy].shares_pool else "-"
+    return {"color": f"C{rank}", "linestyle": dashes, "linewidth": 1.3 if rank else 2.5}
 
 
 def _by_time(outcomes: list[Outcome]) -> list[list[Outcome]]:

@@ -13,6 +13,9 @@ class Clock:
         self._events: list[tuple[float, int, Callable[[], object]]] = []
         self._order = count()
 
+    def time(self) -> float:
+        return self.now
+
     def at(self, time: float, action: Callable[[], object]) -> None:
         heappush(self._events, (max(time, self.now), next(self._order), action))
 

@@ -1,6 +1,7 @@
 """One run of a trace: requests arrive, replicas come and go, and KV moves between them."""
 
 from collections import deque
+from dataclasses import replace
 from itertools import count
 
 from warmkv.deployments.routing.transfers import plan_hand_off, plan_warm_start
@@ -10,11 +11,14 @@ from warmkv.deployments.simulator.policies import POLICIES
 from warmkv.deployments.simulator.replica import Replica
 from warmkv.deployments.simulator.results import Outcome, Run
 from warmkv.deployments.simulator.settings import SimulationSettings
+from warmkv.deployments.simulator.store import Folder
 from warmkv.deployments.simulator.trace import TracedRequest, arrivals
+from warmkv.engine.kv.eviction import eviction_policy
 from warmkv.engine.kv.manager import KVCacheManager
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.scheduler.request import Request, Update
 from warmkv.engine.scheduler.sampling_params import SamplingParams
+from warmkv.engine.scheduler.sequence import Sequence
 
 REQUESTS_PER_SLOT = 2  # any more wait unrouted, which keeps an overloaded run quick
 
@@ -26,12 +30,13 @@ def simulate(trace: list[TracedRequest], policy: str, settings: SimulationSettin
 class Fleet:
     def __init__(self, policy: str, settings: SimulationSettings) -> None:
         self._settings = settings
-        self._policy = POLICIES[policy](settings)
         self._clock = Clock()
+        self._policy = POLICIES[policy](settings, self._clock)
         self._hand_off_limits = settings.transfer_limits(settings.hand_off_max_s)
         self._shared_pool = None
         if self._policy.shares_pool:
             self._shared_pool = KVCacheManager(settings.fleet_blocks, settings.block_size)
+        self._folders: list[Folder] = []
         self._names = map(str, count())
         self._wanted = [next(self._names) for _ in range(settings.replicas)]  # oldest first
         self._serving = {name: self._new_replica(name) for name in self._wanted}
@@ -48,12 +53,28 @@ class Fleet:
         elif settings.resize_at_s is not None and (replicas := settings.resize_to):
             clock.at(settings.resize_at_s / settings.speed, lambda: self._resize(replicas))
         clock.run_until(lambda: self._finished == len(trace))
+        written = sum(folder.keeper.written_blocks for folder in self._folders)
+        self._run.written_tokens = written * settings.block_size
         return self._run
 
     def _new_replica(self, name: str) -> Replica:
         settings = self._settings
-        pool = self._shared_pool or KVCacheManager(settings.pool_blocks, settings.block_size)
-        return Replica(name, pool, settings, self._clock, self._record)
+        eviction = eviction_policy(settings.eviction, self._clock.time)
+        pool = self._shared_pool or KVCacheManager(
+            settings.pool_blocks, settings.block_size, eviction=eviction
+        )
+        return Replica(name, pool, settings, self._clock, self._record, self._folder())
+
+    def _folder(self) -> Folder | None:
+        """For a new replica."""
+        settings = self._settings
+        if not settings.store_blocks:
+            return None
+        is_shared = settings.kv_store_shared or self._policy.shares_pool
+        if not (is_shared and self._folders):
+            shares = settings.most_replicas if is_shared else 1
+            self._folders.append(Folder(settings, self._clock, shares))
+        return self._folders[-1]
 
     def _arrivals(self, trace: list[TracedRequest]) -> Process:
         settings = self._settings
@@ -74,18 +95,20 @@ class Fleet:
         settings = self._settings
         params = SamplingParams(max_tokens=traced.output_length)
         request = Request(id=request_id, prompt=traced.prompt(settings.block_size), params=params)
-        replica, pull = self._policy.choose(request, self._serving, self._clock.now)
+        replica, pull, outlook = self._policy.choose(request, self._serving)
+        request = replace(request, outlook=outlook)
         self._underway[request_id] = outcome, replica
         replica.requests += 1
         if pull:
-            prefix = TokenChain(request.prompt[: pull.tokens], settings.block_size)
+            prefix = request.chain(settings.block_size).prefix(pull.tokens)
             yield from self._copy(prefix, self._serving[pull.holder], replica)
         replica.add(request)
 
-    def _record(self, update: Update) -> None:
+    def _record(self, update: Update, sequence: Sequence) -> None:
         outcome, replica = self._underway[update.request_id]
         if not outcome.first_token_at:
             outcome.first_token_at, outcome.cached_tokens = self._clock.now, update.cached_tokens
+            outcome.stored_tokens = sequence.stored_tokens
         if update.finish_reason:
             outcome.finished_at, outcome.replica = self._clock.now, replica.name
             replica.requests -= 1
@@ -97,10 +120,10 @@ class Fleet:
     def _copy(self, chain: TokenChain, giver: Replica, receiver: Replica) -> Process:
         """Move as much of `chain` as the giver really has."""
         tokens = giver.held_tokens(chain)
-        giver.store(chain, tokens)  # an export counts as a use
+        giver.cache(chain, tokens)  # an export counts as a use
         moved = max(tokens - receiver.held_tokens(chain), 0)
         yield self._hand_off_limits.seconds(moved)
-        receiver.store(chain, tokens)
+        receiver.cache(chain, tokens)
         receiver.keep_reporting()
         self._run.moved_tokens += moved
 
@@ -148,3 +171,5 @@ class Fleet:
                 yield from self._copy(move.chain, leaver, stayers[move.receiver])
             for name, stayer in stayers.items():
                 stayer.kv.refresh(move.chain for move in moves if move.receiver == name)
+        if leaver.store:
+            leaver.store.flush()

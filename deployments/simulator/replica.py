@@ -4,15 +4,17 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from warmkv.deployments.routing.rates import Work
 from warmkv.deployments.routing.report import Report, Reporter
 from warmkv.deployments.simulator.clock import Clock, Process
 from warmkv.deployments.simulator.settings import SimulationSettings
+from warmkv.deployments.simulator.store import Folder
 from warmkv.engine.kv.manager import KVCacheManager
 from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.scheduler.rates import Work
 from warmkv.engine.scheduler.request import Request, TokenLimits, Update
+from warmkv.engine.scheduler.reuse_tracker import ReuseTracker
 from warmkv.engine.scheduler.scheduler import Scheduler
-from warmkv.engine.scheduler.sequence import Chunk, ChunkResult
+from warmkv.engine.scheduler.sequence import Chunk, ChunkResult, Sequence
 
 ANSWER_TOKEN = 0  # which no prompt has
 MAX_REPEATS = 4096
@@ -47,16 +49,20 @@ class Replica:
         kv: KVCacheManager,
         settings: SimulationSettings,
         clock: Clock,
-        deliver: Callable[[Update], None],
+        deliver: Callable[[Update, Sequence], None],
+        folder: Folder | None = None,
     ) -> None:
         self.name, self.kv = name, kv
+        self.store = folder.open(kv, self._replan) if folder else None
         self.scheduler = Scheduler(
             kv,
             _CheckedAlready(2**31, settings.pool_blocks * settings.block_size),
             max_sequences=settings.max_num_seqs,
             max_step_tokens=settings.max_num_batched_tokens,
+            reuse=ReuseTracker(kv, clock.time),
+            store=self.store,
         )
-        self.reporter = Reporter(self.scheduler, clock.now)
+        self.reporter = Reporter(self.scheduler, clock.now, self.store)
         self.report: Report | None = None  # as the routers know it
         self.requests = 0  # routed here and unfinished, also while they pull
         self._settings, self._rates, self._clock = settings, settings.rates, clock
@@ -67,19 +73,14 @@ class Replica:
     def add(self, request: Request) -> None:
         self.scheduler.add(request)
         self.reporter.acknowledge(request.id)
-        step, now = self._step, self._clock.now
-        if step is None:
-            self._begin_step()
-        elif (begun := bisect_left(range(step.repeats), now, 1, key=step.ends_at)) < step.repeats:
-            step.repeats = begun
-            self._clock.at(step.ends_at(begun), lambda: self._end_step(step))
+        self._replan()
 
     def held_tokens(self, chain: TokenChain) -> int:
         return self.kv.match(chain) * chain.block_size
 
-    def store(self, chain: TokenChain, tokens: int) -> None:
+    def cache(self, chain: TokenChain, tokens: int) -> None:
         """Cache the first `tokens` of `chain` as just used, room allowing."""
-        prefix = TokenChain(chain.tokens[:tokens], chain.block_size, chain.namespace)
+        prefix = chain.prefix(tokens)
         if lease := self.kv.begin_import(prefix, 0, keep_available=len(self.scheduler.running)):
             self.kv.end_transfer(lease, written=True)
 
@@ -97,12 +98,21 @@ class Replica:
         yield self._settings.report_delay_s
         self.report = report
 
+    def _replan(self) -> None:
+        """At once, or when the running step has ended."""
+        step, now = self._step, self._clock.now
+        if step is None:
+            self._begin_step()
+        elif (begun := bisect_left(range(step.repeats), now, 1, key=step.ends_at)) < step.repeats:
+            step.repeats = begun
+            self._clock.at(step.ends_at(begun), lambda: self._end_step(step))
+
     def _begin_step(self) -> None:
         if self._step:
             return
         plan, now = self.scheduler.schedule(), self._clock.now
         if not plan:
-            if self.scheduler.sequences:
+            if self.scheduler.sequences and not self.scheduler.is_loading:
                 self._clock.at(now + RETRY_S, self._begin_step)
             return
         work, rates = Work.of(plan), self._rates
@@ -121,8 +131,9 @@ class Replica:
                     chunk.sequence.chain.append(ANSWER_TOKEN)
                 chunk.sequence.planned = chunk.stop = chunk.start + step.repeats
         results = [ChunkResult(ANSWER_TOKEN if chunk.samples else None) for chunk in step.plan]
+        sequences = {chunk.sequence.request.id: chunk.sequence for chunk in step.plan}
         for update in self.scheduler.commit(step.plan, results):
-            self._deliver(update)
+            self._deliver(update, sequences[update.request_id])
         self._step = None
         self._begin_step()
 

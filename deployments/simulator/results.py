@@ -22,6 +22,7 @@ class Outcome:
     first_token_at: float = 0.0
     finished_at: float = 0.0
     replica: str = ""
+    stored_tokens: int = 0  # the cached ones that came from a store
 
     @property
     def ttft_s(self) -> float:
@@ -33,6 +34,7 @@ class Run:
     sizes: list[tuple[float, int]]  # from this time on, this many replicas take requests
     outcomes: list[Outcome] = field(default_factory=list)  # in order of arrival
     moved_tokens: int = 0
+    written_tokens: int = 0  # to stores
 
 
 class Figures(NamedTuple):
@@ -45,6 +47,8 @@ class Figures(NamedTuple):
     mean_replicas: float
     prefill_load: float  # prefill seconds that arrive for each second of each replica
     moved_tokens: int  # in the whole run
+    store_hit_rate: float  # the part of `hit_rate` that came from stores
+    written_tokens: int  # to stores, in the whole run
 
 
 def hit_rate(outcomes: list[Outcome]) -> float:
@@ -72,7 +76,7 @@ def summarize(run: Run, window: slice, settings: SimulationSettings) -> Figures:
     outcomes = run.outcomes[window]
     ttfts = np.array([outcome.ttft_s for outcome in outcomes])
     gaps = sum(outcome.output_tokens - 1 for outcome in outcomes)
-    rates = settings.rates
+    rates, prompt_tokens = settings.rates, sum(it.prompt_tokens for it in outcomes)
     prefill_s = sum(rates.prefill_s(it.cached_tokens, it.prompt_tokens) for it in outcomes)
     start, last = outcomes[0].arrived_at, outcomes[-1]
     stop = last.arrived_at if last.arrived_at > start else last.finished_at
@@ -87,6 +91,8 @@ def summarize(run: Run, window: slice, settings: SimulationSettings) -> Figures:
         mean_replicas=round(replica_s / (stop - start), 3),
         prefill_load=prefill_s / (replica_s or stop - start),
         moved_tokens=run.moved_tokens,
+        store_hit_rate=sum(it.stored_tokens for it in outcomes) / prompt_tokens,
+        written_tokens=run.written_tokens,
     )
 
 

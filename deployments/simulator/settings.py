@@ -1,14 +1,32 @@
 """The simulated fleet and its cost model. The defaults are assumed for an 8B model on an H100."""
 
 from dataclasses import dataclass
+from typing import Any, Literal
 
-from warmkv.deployments.routing.rates import Rates
+from warmkv.deployments.routing.transfer_limits import HAND_OFF_DEADLINE_S, PULL_LATENCY_S
 from warmkv.deployments.routing.transfers import TransferLimits
+from warmkv.deployments.settings import ServerSettings
 from warmkv.engine.errors import StartupError
+from warmkv.engine.scheduler.rates import Rates
 from warmkv.engine.settings import Settings, setting
 
 MAX_REPLICAS = 1024
 MAX_FLEET_BLOCKS = 2**23
+
+_SERVER = ServerSettings()
+PRESETS: dict[str, dict[str, Any]] = {
+    # The server's defaults, for an 8B model in 16 bits.
+    "h100": {
+        # 0.9 of what 16 GB of weights and about 3 GB of buffers leave of 85 GB
+        "kv_cache_tokens": 450_560,
+        "max_num_batched_tokens": 8192,
+        "report_period_s": 0.25,
+        "transfer_gb_per_s": _SERVER.transfer_gb_per_s,
+        "transfer_latency_s": PULL_LATENCY_S,
+        "hand_off_max_s": HAND_OFF_DEADLINE_S,
+        "kv_store_gb_per_day": _SERVER.kv_store_gb_per_day,
+    }
+}
 
 
 def _seconds(default: float, description: str, at_least: float = 0) -> float:
@@ -37,6 +55,9 @@ class SimulationSettings(Settings):
         512, "Tokens for each hash id, and in a KV block.", at_least=1, at_most=65_536
     )
     kv_cache_tokens: int = setting(1_048_576, "Size of each KV pool.", at_least=2, at_most=2**27)
+    eviction: Literal["learned", "lru"] = setting(
+        "learned", "The order in which warmkv evicts. The other policies always use lru."
+    )
     max_num_seqs: int = setting(256, "Most requests in one step.", at_least=1)
     max_num_batched_tokens: int = setting(2048, "Most tokens in one step.", at_least=1)
     step_ms: float = setting(6.0, "Fixed time of a step.", at_least=0.001, at_most=60_000)
@@ -68,6 +89,15 @@ class SimulationSettings(Settings):
     )
     pull_max_s: float = _seconds(1.0, "Longest pull.")
     hand_off_max_s: float = _seconds(10.0, "Longest hand-off or warm start.")
+
+    kv_store_tokens: int = setting(0, "Size of each replica's KV store.", at_least=0, at_most=2**32)
+    kv_store_shared: bool = setting(False, "Make those stores one folder, which all replicas see.")
+    kv_store_gb_per_s: float = setting(
+        7.0, "The rate at which a replica loads from its store.", at_least=0.001, at_most=1e6
+    )
+    kv_store_gb_per_day: float = setting(
+        1e9, "Most that is written to a folder in a day.", at_least=0, at_most=1e9
+    )
 
     resize_at_s: float | None = setting(
         None, "The trace second at which to go to resize_to replicas.", at_least=0, at_most=1e8
@@ -101,9 +131,17 @@ class SimulationSettings(Settings):
             )
 
     @property
+    def most_replicas(self) -> int:
+        return max(self.replicas, self.max_replicas or 0, self.resize_to or 0)
+
+    @property
     def fleet_blocks(self) -> int:
-        """In all pools, with the most replicas that there can be."""
-        return self.pool_blocks * max(self.replicas, self.max_replicas or 0, self.resize_to or 0)
+        """In all pools."""
+        return self.pool_blocks * self.most_replicas
+
+    @property
+    def store_blocks(self) -> int:
+        return self.kv_store_tokens // self.block_size
 
     @property
     def pool_blocks(self) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import weakref
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -45,12 +47,17 @@ class LLM:
     """
 
     def __init__(self, model: str = EngineSettings.model, **settings: Any) -> None:
+        if isinstance(folder := settings.get("kv_store_dir"), os.PathLike):
+            settings["kv_store_dir"] = os.fspath(folder)
         parsed = EngineSettings.parse({"model": str(model), **settings})
         spec = read_spec(parsed)
         self._tokenizer = Tokenizer(spec)
         self._template = ChatTemplate(self._tokenizer, parsed.chat_template)
         self._default_params = SamplingParams(**sampling_defaults(spec))
-        self._engine = load_engine(parsed, spec).engine
+        loaded = load_engine(parsed, spec)
+        if loaded.store:
+            weakref.finalize(self, loaded.store.flush_and_close)  # also as the program ends
+        self._engine = loaded.engine
         self._limits = self._engine.scheduler.limits
         self._request_ids = count()
 

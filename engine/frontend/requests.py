@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import secrets
 from array import array
 from collections.abc import Iterable
@@ -35,11 +34,6 @@ def token_array(tokens: Iterable[int]) -> array[int]:
         return array("i", tokens)
     except (OverflowError, TypeError) as error:
         raise RequestError("A prompt must be text or the model's token ids.", "prompt") from error
-
-
-def cache_namespace(tenant: str, extra: str | None) -> str:
-    """Whatever `extra` is, two tenants never share a namespace."""
-    return json.dumps([tenant, extra]) if tenant or extra else ""
 
 
 def choice_requests(request: Request) -> list[Request]:

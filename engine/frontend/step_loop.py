@@ -111,7 +111,7 @@ class EngineLoop:
         self._unaudited_blocks = self._engine.kv.num_blocks
         if step.plan or step.updates:
             self._busy_since = time.monotonic()
-        elif self._engine.has_work:
+        elif self._engine.has_work and not self._engine.scheduler.is_loading:
             self._serve_call(timeout_s=AUDIT_PERIOD_S)  # only the end of a transfer can help
         if time.monotonic() >= self._next_audit_at:
             self._audit_next_window()

@@ -28,6 +28,7 @@ class Block:
     holders: int = 0
     children: int = 0  # indexed blocks whose parent this is
     contents: Contents | None = None  # set exactly while the block is in the index
+    reuse_class: int = 0  # of a cached block: at least that of each child
 
     def lineage(self) -> Iterator[Block]:
         """This indexed block, then its ancestors."""

@@ -70,7 +70,7 @@ class BlockPool:
 
     def forget(self, block: Block) -> None:
         if contents := block.contents:
-            block.contents = None
+            block.contents, block.reuse_class = None, 0
             del self.index[contents.hash]
             if isinstance(contents.parent, Block):
                 contents.parent.children -= 1

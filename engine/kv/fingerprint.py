@@ -4,7 +4,9 @@ It is no part of the block hashes, which an ingress must compute without knowing
 """
 
 import functools
-from dataclasses import dataclass, fields
+import json
+from dataclasses import asdict, dataclass, fields, replace
+from hashlib import sha256
 from pathlib import Path
 
 from xxhash import xxh3_64
@@ -26,6 +28,11 @@ class Fingerprint:
     rotation: str  # a digest of RoPE's table, whose last bits depend on the CPU that computes it
     libraries: str  # with their versions
     kernels: str
+
+    def digest(self) -> str:
+        """Equal in every process for equal fingerprints."""
+        described = asdict(replace(self, model=replace(self.model, draft=None)))
+        return sha256(json.dumps(described, default=sorted).encode()).hexdigest()[:32]
 
     def differences(self, other: "Fingerprint") -> list[str]:
         return [it.name for it in fields(self) if getattr(self, it.name) != getattr(other, it.name)]

@@ -3,7 +3,7 @@
 from array import array
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator, KeysView
+from collections.abc import Callable, Iterable, Iterator, KeysView
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -11,7 +11,9 @@ from warmkv.engine.kv.audit import audit_pool
 from warmkv.engine.kv.block import Block, Contents, Lease
 from warmkv.engine.kv.block_pool import BlockPool, Listener
 from warmkv.engine.kv.eviction import EvictionPolicy, LeastRecentlyUsed
-from warmkv.engine.kv.prefixes import CachedPrefixes
+from warmkv.engine.kv.prefixes import MAX_PREFIXES, CachedPrefixes
+from warmkv.engine.kv.reuse import Densities
+from warmkv.engine.kv.snapshot import BlockSnapshot
 from warmkv.engine.kv.token_chain import TokenChain
 
 NextBlock = tuple[int, int]  # a position in a chain, and the hash there
@@ -35,7 +37,7 @@ class KVCacheManager:
         block_size: int,
         *,
         caching: bool = True,
-        eviction: type[EvictionPolicy] = LeastRecentlyUsed,
+        eviction: Callable[[], EvictionPolicy] = LeastRecentlyUsed,
     ) -> None:
         self.num_blocks, self.block_size = num_blocks, block_size
         self.num_tokens = num_blocks * block_size
@@ -61,8 +63,25 @@ class KVCacheManager:
         """Have `listener` told of each block that enters or leaves the index. It must be quick."""
         self._pool.listeners.append(listener)
 
-    def prefixes(self, since: CachedPrefixes | None = None) -> CachedPrefixes:
-        return CachedPrefixes(self._pool, self.block_size, since)
+    def learn(self, densities: Densities) -> None:
+        """Pass a history's latest estimate on to the eviction policy."""
+        self._pool.cached.learn(densities)
+
+    def prefixes(
+        self, since: CachedPrefixes | None = None, limit: int | None = MAX_PREFIXES
+    ) -> CachedPrefixes:
+        return CachedPrefixes(self._pool, self.block_size, since, limit)
+
+    def snapshot(self, lease: Lease, start: int, stop: int) -> BlockSnapshot:
+        """Of shared blocks of `lease`. Changes nothing."""
+        blocks = self._pool.blocks
+        return BlockSnapshot.of(
+            lease.chain, start, [blocks[it] for it in lease.block_ids[start:stop]]
+        )
+
+    def snapshot_cached(self, chain: TokenChain) -> BlockSnapshot:
+        """Of the leading blocks of `chain` that are here. Changes nothing."""
+        return BlockSnapshot.of(chain, 0, self._pool.match(chain, None))
 
     def match(self, chain: TokenChain, max_blocks: int | None = None) -> int:
         """How many leading blocks of `chain` are here. Changes nothing."""
@@ -147,6 +166,9 @@ class KVCacheManager:
             block = pool.blocks[lease.block_ids.pop()]
             if discard and block.holders == 1 and block.children == 0:
                 pool.forget(block)
+            if block.contents:
+                reuse_class = lease.chain.reuse_class(len(lease.block_ids))
+                block.reuse_class = max(block.reuse_class, reuse_class)
             pool.drop(block)
         lease.shared = min(lease.shared, blocks)
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from warmkv.engine.errors import ContextLengthError, RequestError
+from warmkv.engine.kv.reuse import Outlook
+from warmkv.engine.kv.token_chain import NEVER_SEEN, TokenChain
 from warmkv.engine.scheduler.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -27,6 +29,7 @@ class Request:
     grammar: str | None = None
     prediction: array[int] | None = None  # text that the answer may repeat
     output: tuple[int, ...] = ()  # tokens that another engine already generated
+    outlook: Outlook | None = None  # from an ingress
     arrived_at: float = 0.0  # at the replica, by that process's `time.monotonic`
 
     @property
@@ -35,6 +38,10 @@ class Request:
 
     def known_tokens(self) -> array[int]:
         return self.prompt + array("i", self.output)
+
+    def chain(self, block_size: int) -> TokenChain:
+        classes = self.outlook.classes if self.outlook else NEVER_SEEN
+        return TokenChain(self.known_tokens(), block_size, self.namespace, classes)
 
     @property
     def scores_prompt(self) -> bool:

@@ -20,11 +20,14 @@ from warmkv.engine.errors import RequestError
 from warmkv.engine.kv.block import Lease
 from warmkv.engine.kv.manager import KVCacheManager, NextBlock
 from warmkv.engine.scheduler.request import FinishReason, Request, TokenLimits, Update
+from warmkv.engine.scheduler.reuse_tracker import ReuseTracker
 from warmkv.engine.scheduler.sequence import (
+    BlockStore,
     Chunk,
     ChunkResult,
     Constraint,
     Fault,
+    Loaded,
     Sequence,
     Speculator,
 )
@@ -44,12 +47,16 @@ class Scheduler:
         max_sequences: int,
         max_step_tokens: int,
         speculator: Speculator | None = None,
+        reuse: ReuseTracker | None = None,
+        store: BlockStore | None = None,
     ) -> None:
         if limits.max_model_len > kv.num_tokens:
             raise ValueError("The pool must hold one sequence of the greatest length.")
         self.kv = kv
         self.limits = limits
         self.speculator = speculator
+        self.reuse = reuse
+        self.store = store
         self.max_step_tokens = max_step_tokens
         # Every running sequence can have at least one token of each step.
         self.max_sequences = min(max_sequences, max_step_tokens)
@@ -58,6 +65,10 @@ class Scheduler:
         self.running: dict[Sequence, Lease] = {}  # oldest admission first
         self.preemptions = 0
         self._running_by_tenant: Counter[str] = Counter()
+
+    @property
+    def is_loading(self) -> bool:
+        return any(sequence.is_loading for sequence in self.running)
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
         self.limits.check(request)
@@ -77,6 +88,8 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """Plan the next step. An empty plan is an ordinary result."""
         awaited = self._admit() if len(self.sequences) > len(self.running) else {}
+        for loaded in self.store.exchange(self.running, self.waiting) if self.store else ():
+            self._take_loaded(loaded)
         plan, prefilling = self._plan_decodes()
 
         def tokens_to_an_answer(prefill: Chunk) -> int:
@@ -171,6 +184,16 @@ class Scheduler:
             counts[busiest] -= 1
         return candidates
 
+    def _take_loaded(self, loaded: Loaded) -> None:
+        sequence, tokens = loaded.sequence, loaded.blocks * self.kv.block_size
+        self.kv.commit(self.running[sequence], tokens)
+        sequence.computed = sequence.planned = tokens
+        sequence.is_loading = not loaded.is_done
+        if not sequence.has_started:
+            cached = min(tokens, len(sequence.request.prompt))
+            sequence.stored_tokens += cached - sequence.cached_tokens
+            sequence.cached_tokens = cached
+
     def _plan_decodes(self) -> tuple[list[Chunk], list[Chunk]]:
         """Chunks for the sequences that lack one token, and the pending prefills of the rest."""
         decodes: list[Chunk] = []
@@ -179,6 +202,8 @@ class Scheduler:
         for sequence, lease in list(self.running.items()):
             if sequence.lease is None:
                 break  # preempted in this loop, like all that are younger
+            if sequence.is_loading:
+                continue
             start = sequence.planned
             lacking = len(sequence.tokens) - start
             if lacking > 1:
@@ -230,15 +255,23 @@ class Scheduler:
         for other in overtaken:
             other.overtaken_by.add(lease)
         sequence.computed = sequence.planned = lease.shared * block_size
+        sequence.is_loading = self.store is not None
         if not sequence.has_started:
             sequence.cached_tokens = min(sequence.computed, len(sequence.request.prompt))
+            sequence.stored_tokens = 0
         self._running_by_tenant[sequence.request.tenant] += 1
+        if self.reuse:
+            self.reuse.start(sequence)
         return lease
 
     def _stop_running(self, sequence: Sequence, *, discard: bool = False) -> None:
         """The one way in which blocks go back: on finish, abort, preemption and failure."""
+        if self.reuse:
+            self.reuse.stop(sequence)
+        if self.store:
+            self.store.release(sequence, discard=discard)
         self.kv.trim(self.running.pop(sequence), discard=discard)
-        sequence.lease = None
+        sequence.lease, sequence.is_loading = None, False
         sequence.computed = sequence.planned = 0
         counts, tenant = self._running_by_tenant, sequence.request.tenant
         counts[tenant] -= 1
@@ -290,6 +323,8 @@ class Scheduler:
     ) -> Update:
         if sequence.lease is None:
             self.waiting.remove(sequence)
+            if self.store:
+                self.store.release(sequence)
         else:
             self._stop_running(sequence, discard=discard)
         del self.sequences[sequence.request.id]

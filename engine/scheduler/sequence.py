@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from warmkv.engine.kv.block import Lease
-from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.scheduler.request import Request, TokenLimits, TokenLogprobs, reusable_blocks
 
 
@@ -31,7 +31,7 @@ class Sequence:
         params = request.params
         self.request = request
         self.constraint = constraint
-        self.chain = TokenChain(request.known_tokens(), block_size, request.namespace)
+        self.chain = request.chain(block_size)
         self.tokens = self.chain.tokens  # the prompt, then the output
         self.max_length = limits.max_model_len
         if params.max_tokens is not None:
@@ -47,8 +47,10 @@ class Sequence:
         self.overtaken_by: set[Lease] = set()
         self.computed = 0  # tokens whose KV is written
         self.planned = 0  # the same, counting steps that are still running
+        self.is_loading = False  # it runs, but is in no plan while the store fills its blocks
         self.has_started = False  # whether it has been in a plan; a preemption does not undo that
         self.cached_tokens = 0  # fixed once it has started
+        self.stored_tokens = 0  # those of them that came from the store
         # Those gathered so far; None when they are not wanted, or already delivered.
         self.prompt_logprobs: list[TokenLogprobs] | None = None
         if request.scores_prompt:
@@ -102,6 +104,27 @@ class Speculator(Protocol):
 
     def finish(self, sequence: Sequence) -> None:
         """`sequence` has ended."""
+
+
+class Loaded(NamedTuple):
+    sequence: Sequence
+    blocks: int  # how many of its leading blocks have their KV by now
+    is_done: bool  # the rest must be computed
+
+
+class BlockStore(Protocol):
+    """Keeps KV outside the pool. Only `wait` waits."""
+
+    def exchange(
+        self, running: Mapping[Sequence, Lease], waiting: Iterable[Sequence]
+    ) -> list[Loaded]:
+        """Before each plan: save new blocks, read ahead, and fill each one that `is_loading`."""
+
+    def release(self, sequence: Sequence, *, discard: bool = False) -> None:
+        """`sequence` is about to give back its blocks, or to leave the queue for good."""
+
+    def wait(self, timeout_s: float) -> None:
+        """Until there may be something to fill."""
 
 
 class Fault(Enum):

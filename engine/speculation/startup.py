@@ -1,7 +1,6 @@
 """Builds a speculator for a loaded engine."""
 
 import math
-import time
 
 from warmkv.engine.kv.manager import KVCacheManager
 from warmkv.engine.scheduler.request import TokenLimits
@@ -12,11 +11,9 @@ from warmkv.engine.speculation.lookup import LookupSource
 from warmkv.engine.speculation.model import ModelSource
 from warmkv.engine.speculation.speculator import DraftSpeculator
 from warmkv.engine.worker.runner import Runner
-from warmkv.engine.worker.warm_up import plain_decodes
+from warmkv.engine.worker.warm_up import LONG_CONTEXT, plain_decodes, time_step
 
-REPEATS = 3
 CLEARLY_SLOWER = 1.5  # than one row
-LONG_CONTEXT = 2048
 
 
 def build_speculator(
@@ -41,12 +38,7 @@ def measure(runner: Runner) -> StepCosts:
     """Time one row, enough rows to be bound by arithmetic, and those with a long context."""
 
     def seconds(rows: int, context: int = 1) -> float:
-        plan, best = plain_decodes(runner, rows, context), math.inf
-        for _ in range(REPEATS):
-            started = time.perf_counter()
-            runner.launch(plan)()
-            best = min(best, time.perf_counter() - started)
-        return best
+        return time_step(runner, plain_decodes(runner, rows, context))
 
     one_s, rows = seconds(1), min(12, runner.max_rows)
     while (many_s := seconds(rows)) < CLEARLY_SLOWER * one_s and rows < runner.max_rows:

@@ -73,6 +73,21 @@ class Device(ABC):
         """Work in this block follows what is queued, delays no later step, and ends with it."""
         return nullcontext()
 
+    def staging(self, size_bytes: int) -> Tensor:
+        """Host memory that the device copies from and to at full speed."""
+        return torch.empty(size_bytes, dtype=torch.uint8)
+
+    def to_host(self, data: Tensor) -> Tensor:
+        """Call it `beside_steps`."""
+        return data
+
+    def from_host(self, data: Tensor) -> Tensor:
+        """It waits for its copy, and for no step."""
+        return data
+
+    def keep_for_queued_work(self, tensor: Tensor) -> None:  # noqa: B027
+        """Queued work will read this result of `from_host`, which may be freed before it runs."""
+
 
 class Cpu(Device):
     libraries = ("torch", "numba")
@@ -136,6 +151,7 @@ class Gpu(Device):
         self.kernels = kernels or _cuda_kernels(settings)
         self.kv_dtype = self.kernels.dtype
         self._side_stream = torch.cuda.Stream()
+        self._upload_stream = torch.cuda.Stream()  # the other one often waits for a step
 
     def check_kernels(self, spec: ModelSpec, block_size: int) -> None:
         from warmkv.kernels.cuda.backend import CudaKernels
@@ -185,6 +201,19 @@ class Gpu(Device):
                 yield
         finally:
             self._side_stream.synchronize()
+
+    def staging(self, size_bytes: int) -> Tensor:
+        return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
+
+    def to_host(self, data: Tensor) -> Tensor:
+        return self.staging(len(data)).copy_(data)
+
+    def from_host(self, data: Tensor) -> Tensor:
+        with torch.cuda.stream(self._upload_stream):
+            return data.to(self.kernels.device)
+
+    def keep_for_queued_work(self, tensor: Tensor) -> None:
+        tensor.record_stream(torch.cuda.current_stream())
 
 
 def _shapes(spec: ModelSpec, block_size: int) -> Shapes:

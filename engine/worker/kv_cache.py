@@ -1,14 +1,18 @@
 """The pool's memory. A block's id is its index in the keys and the values of every layer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from warmkv.engine.worker.devices import Device
 from warmkv.kernels.interface import KVBlocks
+
+Bytes = NDArray[np.uint8]
 
 
 @dataclass(frozen=True)
@@ -39,18 +43,40 @@ class KVCache:
             for keys, values in zip(self.keys, self.values, strict=True)
         ]
 
-    def read(self, block_ids: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Copy blocks' keys and values to the host, each `[layers, blocks, ...]`."""
-        with self._device.beside_steps():
-            indices = torch.tensor(block_ids, device=self.keys.device)
-            keys, values = (it.index_select(1, indices).cpu() for it in (self.keys, self.values))
-            return keys, values
+    def host_buffer(self, size_bytes: int) -> Bytes:
+        """Memory from which `upload` is quickest."""
+        return self._device.staging(size_bytes).numpy()
 
-    def upload(self, blocks: Tensor) -> Tensor:
+    def read(self, block_ids: Sequence[int]) -> Bytes:
+        """Copy blocks to the host in one piece: keys, then values, each `[layers, blocks, ...]`."""
+        size_bytes = len(block_ids) * self.format.block_bytes
+        with self._device.beside_steps():
+            indices = self._device.upload(np.array(block_ids, np.int64))
+            blocks = torch.empty(size_bytes, dtype=torch.uint8, device=self.keys.device)
+            for pool, part in self._parts(blocks):
+                torch.index_select(pool, 1, indices, out=part)
+            return self._device.to_host(blocks).numpy()
+
+    def upload(self, blocks: Bytes) -> Tensor:
         """Bring what `read` gave onto the device. Unlike `write`, this may run out of memory."""
-        with self._device.beside_steps():
-            return blocks.to(self.keys.device)
+        return self._device.from_host(torch.from_numpy(blocks))
 
-    def write(self, block_ids: Sequence[int], keys: Tensor, values: Tensor) -> None:
+    def write(self, block_ids: Sequence[int], blocks: Tensor, first: int = 0) -> None:
+        """Queue a copy of uploaded `blocks`, from number `first` on. It waits for nothing."""
+        self._device.keep_for_queued_work(blocks)
+        indices = self._device.upload(np.array(block_ids, np.int64))
+        for pool, part in self._parts(blocks):
+            pool.index_copy_(1, indices, part[:, first : first + len(block_ids)])
+
+    def write_beside_steps(self, block_ids: Sequence[int], blocks: Tensor, first: int = 0) -> None:
+        """`write`, for another thread than the engine's. It returns once the copy is over."""
         with self._device.beside_steps():
-            self.keys[:, list(block_ids)], self.values[:, list(block_ids)] = keys, values
+            self.write(block_ids, blocks, first)
+
+    def _parts(self, blocks: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """The pool's keys with those in `blocks`, then the values."""
+        form, count = self.format, len(blocks) // self.format.block_bytes
+        keys = form.layers * count * math.prod(form.key_shape)
+        elements = blocks.view(form.dtype)
+        for pool, part in ((self.keys, elements[:keys]), (self.values, elements[keys:])):
+            yield pool, part.view(form.layers, count, *pool.shape[2:])

@@ -1,15 +1,22 @@
-"""Steps that serve nobody: they compile kernels and show how much memory a step takes."""
+"""Steps that serve nobody: they compile kernels, and show the memory and time that a step takes."""
 
+import timeit
 from array import array
 from dataclasses import replace
 
 from warmkv.engine.errors import StartupError
 from warmkv.engine.kv.block import Lease
+from warmkv.engine.scheduler.rates import Rates
 from warmkv.engine.scheduler.request import Request, TokenLimits
 from warmkv.engine.scheduler.sampling_params import MAX_LOGPROBS, SamplingParams
 from warmkv.engine.scheduler.sequence import Chunk, Constraint, Sequence
 from warmkv.engine.worker.runner import Runner
 
+REPEATS = 3
+LONG_CONTEXT = 2048
+PREFILL_SAMPLE_DIVISOR = 8  # that much of a step is bound by arithmetic, and delays a start little
+
+_GREEDY = SamplingParams(temperature=0)
 _COSTLIEST = SamplingParams(top_k=2, top_p=0.9, repetition_penalty=1.1, logprobs=MAX_LOGPROBS)
 
 
@@ -31,8 +38,26 @@ def warm_up(runner: Runner, *, tokens: int, sequences: int) -> None:
 
 
 def plain_decodes(runner: Runner, rows: int, context: int) -> list[Chunk]:
-    greedy = SamplingParams(temperature=0)
-    return [replace(_chunk(runner, context, greedy, None), start=context - 1)] * rows
+    return [replace(_chunk(runner, context, _GREEDY, None), start=context - 1)] * rows
+
+
+def time_step(runner: Runner, plan: list[Chunk]) -> float:
+    """The best of a few runs."""
+    return min(timeit.repeat(lambda: runner.launch(plan)(), number=1, repeat=REPEATS))
+
+
+def measure_prefill(runner: Runner) -> Rates:
+    """Time a chunk at the start of a prompt, and one further on. Only the prefill rates are set."""
+    step_tokens = len(runner.decoder.hidden)
+    tokens = max(min(step_tokens // PREFILL_SAMPLE_DIVISOR, runner.max_length // 2), 1)
+    start = min(LONG_CONTEXT, runner.max_length - tokens)
+    first, later = (
+        replace(_chunk(runner, at + tokens, _GREEDY, None), start=at, samples=False)
+        for at in (0, start)
+    )
+    first_s, later_s = time_step(runner, [first]), time_step(runner, [later])
+    context_s = max(later_s - first_s, 0) / (tokens * start)
+    return Rates(prefill_token_s=first_s / tokens, prefill_context_s=context_s)
 
 
 def _chunk(runner: Runner, length: int, params: SamplingParams, rule: Constraint | None) -> Chunk:

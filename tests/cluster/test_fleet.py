@@ -14,7 +14,7 @@ from tests.support import fleet
 from tests.support.cluster import wait_until
 from tests.support.streams import Stream, complete, new_prompt
 from warmkv.deployments.ray_compat import replica_name
-from warmkv.engine.frontend.requests import cache_namespace
+from warmkv.engine.kv.namespace import cache_namespace
 from warmkv.engine.kv.token_chain import TokenChain
 
 pytestmark = pytest.mark.cluster

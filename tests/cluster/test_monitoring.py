@@ -21,15 +21,16 @@ from tests.support.monitoring import (
 )
 from tests.support.streams import Stream, new_prompt
 from warmkv.cli.main import main
+from warmkv.engine.kv.token_chain import TokenChain
 
 pytestmark = [pytest.mark.cluster, needs_prometheus]
 
 QUEUE = 12
 
 
-def reports_show_no_load():
+def reports_show_no_load_and_no_store():
     return all(
-        report.load.sequences == 0
+        report.load.sequences == 0 and not any(report.stored.summary.words)
         for ingress in fleet.running("Ingress").values()
         for report in ingress.get("fleet.placer._reports").values()
     )
@@ -38,8 +39,8 @@ def reports_show_no_load():
 class Story:
     """Provokes all that the dashboards show, and adds up what the clients are told."""
 
-    def __init__(self, server, prometheus):
-        self.server, self.prometheus = server, prometheus
+    def __init__(self, server, prometheus, store):
+        self.server, self.prometheus, self.store = server, prometheus, store
         self.told = Counter()
 
     def start(self, prompt, max_tokens=2, **fields):
@@ -72,8 +73,9 @@ class Story:
         return wait_until(attempt, f"a page has {name} {total}")
 
     def overflow_the_slots_and_the_pools(self):
-        early = new_prompt(257)
+        early, stored = new_prompt(257), new_prompt(257)
         self.finish(self.start(early))
+        self.finish(self.start(stored))
         self.pace(0.5)
         streams = [self.start(new_prompt(480), max_tokens=100) for _ in range(QUEUE)]
         self.prometheus.wait_for("min(warmkv_num_requests_waiting) > 0")
@@ -83,7 +85,11 @@ class Story:
         self.prometheus.wait_for('warmkv_http_responses_total{status="429"} > 0')
         self.pace(0.002)
         self.finish(*streams, *(stream for stream in crowd if stream.response.status != 429))
-        wait_until(reports_show_no_load, "the routers' reports are up to date")
+        self.finish(self.start(stored))
+        self.prometheus.wait_for('warmkv_prefix_cache_tier_hits_total{tier="store"} > 0')
+        (folder,) = self.store.iterdir()
+        folder.rename(self.store / "lost")
+        wait_until(reports_show_no_load_and_no_store, "the routers' reports are up to date")
         self.finish(self.start(early))
         self.finish(*(self.start(early) for _ in range(4)))
         self.finish(self.start(new_prompt(10), max_tokens=50, logit_bias={9: 100}))  # so, drafts
@@ -124,7 +130,10 @@ class Story:
 
 @pytest.fixture(scope="module")
 def story(deployer, tmp_path_factory):
+    store = tmp_path_factory.mktemp("store")
     server = deployer.deploy(
+        kv_store_dir=str(store),
+        kv_store_gb_per_day=0.004,  # for the first prompts only
         device="cpu",
         min_replicas=2,
         max_replicas=2,
@@ -138,7 +147,7 @@ def story(deployer, tmp_path_factory):
     target = server.url.removeprefix("http://")
     with run_prometheus(target, tmp_path_factory.mktemp("prometheus")) as prometheus:
         prometheus.wait_for("sum(warmkv_replica_up) == 2 and sum(warmkv_ingress_up) == 2")
-        story = Story(server, prometheus)
+        story = Story(server, prometheus, store)
         story.overflow_the_slots_and_the_pools()
         first, second = fleet.running().values()
         story.fail_an_audit(first)
@@ -193,6 +202,13 @@ def test_a_prefix_that_was_pushed_out_is_missed_as_evicted(story):
     page = story.scrape_with("ingress_up", 2)
     # A summary's false positive may book one block as another replica's.
     assert page.total("prefix_cache_missed_tokens_total", cause="evicted") >= 256 - 16
+
+
+def test_each_ingress_knows_the_prefixes_that_the_other_has_served(story):
+    prompt = new_prompt(64)
+    story.finish(story.start(prompt))
+    hashes, ingresses = TokenChain(prompt, 16).hashes, fleet.running("Ingress").values()
+    wait_until(lambda: [it.known_blocks(hashes) for it in ingresses] == [4, 4], "both know it")
 
 
 def test_a_replica_with_a_stuck_step_loop_still_shows_its_requests(story):

@@ -31,6 +31,8 @@ def server(deployer, tmp_path_factory):
         max_queued_requests=QUEUE,
         queue_timeout_s=240,
         api_keys_file=str(keys),
+        kv_store_dir=str(tmp_path_factory.mktemp("store")),
+        kv_store_gb_per_day=0,  # so only a replica that leaves writes
     )
 
 
@@ -142,3 +144,16 @@ def test_health_and_scrapes_let_the_fleet_sleep_and_health_tells_when_it_cannot_
         (tiny_model / fleet.REFUSAL_FILE).unlink()
     assert request.finish()[2]["completion_tokens"] == 5
     assert server.health()[0] == 200
+
+
+def test_a_fleet_wakes_with_what_its_last_replica_stored_as_it_left(server):
+    client, chat = server.client(KEY), new_prompt(513)
+    left, cached = complete(client, chat)
+    assert cached == 0
+    wait_until(lambda: not fleet.state().replicas, "the fleet sleeps")
+    keeper = endless(server)
+    keeper.read()
+    (replica,) = fleet.running().values()
+    assert complete(client, chat) == (replica.name, 512) != (left, 512)
+    assert replica.get("_store.loader.loaded_blocks") == 0  # it had them before any traffic
+    keeper.close()

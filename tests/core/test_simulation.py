@@ -10,9 +10,12 @@ from tests.support.engine_simulation import SimulationError, simulate
 from warmkv.engine.engine import Engine
 from warmkv.engine.kv.block_pool import BlockPool
 from warmkv.engine.kv.manager import KVCacheManager
+from warmkv.engine.kv.snapshot import BlockSnapshot
+from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.scheduler import scheduler as scheduler_module
 from warmkv.engine.scheduler.scheduler import Scheduler
 from warmkv.engine.speculation.model import ModelSource
+from warmkv.engine.store.run_file import RunFile
 
 STEPS = 60_000
 
@@ -25,6 +28,8 @@ def test_random_traffic_never_leaks_stalls_or_changes_an_answer():
         "rejected drafts",
         "drafts of a model",
         "evictions",
+        "blocks loaded",
+        "blocks evicted before they were stored",
         "preemptions",
         "steps planned ahead",
         "steps with a request that overtook",
@@ -144,7 +149,17 @@ def a_draft_model_trusts_any_slot_that_it_has_written(patch):
     patch.setattr(ModelSource, "_lacking", lacking_by_position)
 
 
+def a_copy_for_the_store_is_not_checked_afterwards(patch):
+    patch.setattr(BlockSnapshot, "is_intact", lambda blocks: True)
+
+
+def a_stored_run_is_not_proved(patch):
+    patch.setattr(RunFile, "prove", lambda *_: None)
+
+
 FAULTS = [
+    a_copy_for_the_store_is_not_checked_afterwards,
+    a_stored_run_is_not_proved,
     a_draft_counts_though_the_one_before_it_was_wrong,
     a_rejected_draft_keeps_its_block,
     a_draft_model_trusts_any_slot_that_it_has_written,
@@ -178,4 +193,10 @@ def test_a_planted_fault_shows_in_answers_or_stalls_even_without_the_audit(plant
     monkeypatch.setattr(engine_simulation, "assert_clean", lambda engine: None)
     plant(monkeypatch)
     with pytest.raises(SimulationError):
+        simulate(first_seed=0, steps=STEPS)
+
+
+def test_a_policy_that_would_evict_a_parent_first_is_caught(monkeypatch):
+    monkeypatch.setattr(TokenChain, "reuse_class", lambda chain, index: min(index, 5))
+    with pytest.raises(SimulationError, match="before its children"):
         simulate(first_seed=0, steps=STEPS)

@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,8 @@ from warmkv.deployments.ingress.placer import Placer
 from warmkv.deployments.messages import Call, Profile, Tokens
 from warmkv.deployments.settings import ServerSettings
 from warmkv.engine.errors import EngineFailedError, OverloadedError, RequestError, WithdrawnError
+from warmkv.engine.kv.reuse import NO_DENSITIES, Outlook
+from warmkv.engine.kv.token_chain import NEVER_SEEN
 from warmkv.engine.models.checkpoint import Checkpoint
 from warmkv.engine.scheduler.request import Update
 
@@ -100,11 +103,24 @@ async def test_kv_is_pulled_only_from_a_replica_with_the_same_fingerprint(kernel
     answer.cancel()
 
 
-async def test_only_the_request_and_its_pull_travel_to_the_replica():
+async def test_only_the_request_its_outlook_and_its_pull_travel_to_the_replica():
     fleet = Fleet()
     fleet.start()
     attempt, _ = await fleet.attempt()
-    assert pickle.loads(pickle.dumps(attempt)) == Call(attempt.request, "ingress", None)
+    request = replace(attempt.request, outlook=Outlook(NEVER_SEEN, NO_DENSITIES))
+    assert pickle.loads(pickle.dumps(attempt)) == Call(request, "ingress", None)
+
+
+async def test_a_next_turn_is_known_up_to_the_last_token_whose_kv_was_computed():
+    fleet = Fleet()
+    answer = fleet.start(range(16))
+    attempt, _ = await fleet.attempt()
+    for token in range(16, 48):
+        fleet.send(attempt, token, finish="length" if token == 47 else None)
+    await answer
+    fleet.start(range(64))
+    attempt, _ = await fleet.attempt()
+    assert list(attempt.outlook.classes) == [1, 1, 0]
 
 
 async def test_a_poisonous_request_reaches_only_a_few_replicas():

@@ -35,7 +35,7 @@ class Member:
         self.copier = block_copier.BlockCopier(self.backend.loop, loaded.cache)
         self.handlers = {}
         self.on = self.handlers.__setitem__
-        reporter, fingerprint = Reporter(loaded.engine.scheduler, 0), loaded.fingerprint()
+        reporter, fingerprint = Reporter(loaded.engine.scheduler, 0), loaded.fingerprint
         self.transfers = transfers.Transfers(settings, self, self.copier, reporter, fingerprint)
         self.batches_sent = 0
         self.before_batch = lambda: asyncio.sleep(0)
@@ -210,8 +210,8 @@ async def test_an_import_that_fails_evicts_nothing(join, flaw):
         assert not await full.copier.write(chain, await holder.copier.read(chain, start=2))
     else:
         batch = await holder.copier.read(chain, start=0)
-        with pytest.raises(RuntimeError, match="shape"):
-            await full.copier.write(chain, batch._replace(values=batch.values[:, :2]))
+        with pytest.raises(ValueError, match="shape"):
+            await full.copier.write(chain, batch._replace(kv=batch.kv[: len(batch.kv) // 2]))
     assert (await full.answer(namespace="own"))[0] == WHOLE_BLOCKS
 
 

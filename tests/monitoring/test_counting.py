@@ -14,6 +14,7 @@ from warmkv.deployments.api.outcome import Outcome
 from warmkv.deployments.metrics.engine import EngineMetrics
 from warmkv.deployments.metrics.requests import RequestMetrics
 from warmkv.deployments.metrics.streams import StreamMetrics
+from warmkv.engine.kv.history import PrefixHistory
 from warmkv.engine.scheduler.request import Update
 
 
@@ -75,7 +76,7 @@ def test_a_repeated_prompt_counts_its_hits():
 
 
 async def test_tokens_that_arrive_together_share_the_wait():
-    metrics, request = StreamMetrics(16), make_request([1])
+    metrics, request = StreamMetrics(16, PrefixHistory()), make_request([1])
 
     async def stream():
         for count in (1, 4, 1):
@@ -83,7 +84,7 @@ async def test_tokens_that_arrive_together_share_the_wait():
 
     with mock.patch("warmkv.deployments.metrics.streams.time") as clock:
         clock.monotonic.side_effect = [10, 10.125, 12.125]
-        assert [len(it.updates) async for it in metrics.follow(request, stream())] == [1, 4, 1]
+        assert [len(it.updates) async for it in metrics.follow(stream())] == [1, 4, 1]
     reading, name = reading_of(metrics.collect()), "inter_token_latency_seconds"
     buckets = [reading.total(f"{name}_bucket", le=it) for it in ("0.03", "0.05", "1.5", "2.0")]
     assert buckets == [0, 4, 4, 5]

@@ -10,9 +10,10 @@ from tests.support.monitoring import reading_of
 from tests.support.replicas import BLOCK, RoutedReplicas
 from tests.support.stand_in import distinct_tokens
 from warmkv.deployments.api.contract import Delivery
-from warmkv.deployments.metrics.history import MAX_NEWS, PrefixHistory
 from warmkv.deployments.metrics.streams import MISS_CAUSES, StreamMetrics
+from warmkv.deployments.routing.fleet_history import MAX_NEWS_BYTES, FleetHistory
 from warmkv.deployments.routing.transfers import Pull
+from warmkv.engine.kv.token_chain import TokenChain
 
 POOL = 32 * BLOCK
 
@@ -20,7 +21,8 @@ POOL = 32 * BLOCK
 class Ingress:
     def __init__(self, fleet=None):
         self.fleet = fleet or RoutedReplicas("ab", blocks=POOL // BLOCK)
-        self.metrics = StreamMetrics(BLOCK)
+        self.history = FleetHistory()
+        self.metrics = StreamMetrics(BLOCK, self.history)
 
     async def serve(self, prompt, on, *, pull=None, max_tokens=1, **fields):
         """Returns the causes that this request adds to. `answer` keeps its tokens."""
@@ -37,8 +39,10 @@ class Ingress:
             yield Delivery(on, updates)
 
         before = self.missed()
-        [(_, updates)] = [it async for it in self.metrics.follow(request, stream())]
+        [(_, updates)] = [it async for it in self.metrics.follow(stream())]
         self.answer = [it.token for it in updates]
+        written = TokenChain(prompt + self.answer[:-1], BLOCK, request.namespace)
+        self.history.add(written.hashes, 0, 0)
         self.fleet.publish_reports()
         return {cause: n - before[cause] for cause, n in self.missed().items() if n > before[cause]}
 
@@ -109,17 +113,15 @@ async def test_an_ingress_learns_what_another_has_seen():
     second = Ingress(first.fleet)
     await first.serve(prompt, on="a")
     await first.push_out("a")
-    second.metrics.history.learn(first.metrics.history.take_news())
+    second.history.learn(first.history.take_news(), 0)
+    assert not first.history.take_news()
+    assert not second.history.take_news()
     assert await second.serve(prompt, on="b") == {"evicted": 2 * BLOCK}
-    assert not first.metrics.history.take_news()
-    assert not second.metrics.history.take_news()
 
 
-def test_a_history_keeps_recent_prefixes_in_bounded_memory():
-    history, draw = PrefixHistory(slots=4096), random.Random(0).getrandbits
-    chains = [[draw(64) for _ in range(256)] for _ in range(2 * MAX_NEWS // 256)]
-    for chain in chains:
-        history.add(chain)
-    assert history.known_blocks(chains[0]) == 0
-    assert history.known_blocks([*chains[-2], draw(64)]) >= 250
-    assert len(history.take_news()) == 8 * MAX_NEWS
+def test_news_is_bounded_and_keeps_the_latest():
+    history, draw = FleetHistory(slots=4096), random.Random(0).getrandbits
+    for took_s in range(2000):
+        history.add([draw(64) for _ in range(256)], took_s, 0)
+    news = history.take_news()
+    assert (sum(len(it.hashes) for it in news), news[-1].took_s) == (MAX_NEWS_BYTES, 1999)

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from tests.support.replicas import CPU_RATES
-from warmkv.deployments.routing.rates import RateEstimator, Rates, Work
+from warmkv.engine.scheduler.rates import RateEstimator, Rates, Work
 
 
 def observe_steps(estimator, rates, count, *, prefill_share=0.3, noise=0.0):

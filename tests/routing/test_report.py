@@ -7,10 +7,10 @@ import pytest
 from tests.support.engines import make_request
 from tests.support.replicas import BLOCK, ReportingReplica
 from tests.support.stand_in import distinct_tokens
-from warmkv.deployments.routing.rates import Rates
 from warmkv.deployments.routing.report import MAX_ACKNOWLEDGED, Load
 from warmkv.deployments.routing.scaling import Signals
 from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.scheduler.rates import Rates
 
 
 def reported_tokens(replica, prompt):

@@ -1,12 +1,20 @@
+import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from tests.support.engines import make_request
 from tests.support.replicas import BLOCK, CPU_RATES, ReportingReplica, RoutedReplicas
 from tests.support.stand_in import distinct_tokens
-from warmkv.deployments.routing.rates import Rates
+from warmkv.deployments.routing.report import Stored
 from warmkv.deployments.routing.routing import MAX_PLACEMENTS, PLACEMENT_EXPIRY_S, Router
+from warmkv.deployments.routing.transfer_limits import pull_limits
+from warmkv.deployments.routing.transfers import plan_pull
+from warmkv.deployments.settings import ServerSettings
+from warmkv.engine.kv.summary import CacheSummary
+from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.scheduler.rates import Rates
 
 
 @pytest.mark.parametrize("report", [True, False], ids=["with reports", "before any report"])
@@ -163,3 +171,21 @@ def test_one_tenants_prompt_is_no_hit_for_another(report):
     name, (again,) = fleet.serve(prompt, namespace="A", report=report)
     assert (name, again.cached_tokens) == (home, 10 * BLOCK)
     assert not any(fleet.route(prompt, namespace="B").cached_tokens.values())
+
+
+def with_store(report, prompt, block_s):
+    summary = CacheSummary.of(TokenChain(prompt, BLOCK).hashes)
+    return replace(report, stored=Stored(summary, block_s))
+
+
+def test_a_stored_prefix_ranks_between_a_hit_and_a_miss_unless_loading_it_is_slower():
+    fleet, prompt = RoutedReplicas(), distinct_tokens(64 * BLOCK + 1)
+    fleet.replicas["c"].serve(prompt)
+    fleet.publish_reports()
+    fleet.reports["b"] = with_store(fleet.reports["b"], prompt, 0.001)
+    fleet.reports["d"] = with_store(fleet.reports["d"], prompt, math.inf)
+    route = fleet.route(prompt)
+    assert route.ranked[:2] == ["c", "b"]
+    assert route.hit_tokens == {"a": 0, "b": 64 * BLOCK, "c": 64 * BLOCK, "d": 0}
+    limits = pull_limits(ServerSettings(), bytes_per_token=1000)
+    assert plan_pull(route, "b", limits) is None is not plan_pull(route, "d", limits)

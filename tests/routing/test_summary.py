@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from warmkv.deployments.routing.summary import MAX_SUMMARY_BYTES, CacheSummary
+from warmkv.engine.kv.summary import MAX_SUMMARY_BYTES, CacheSummary
 
 
 def chains(count, length, seed=0):

@@ -112,3 +112,21 @@ def test_a_bad_flag_is_named_before_any_run(simulate, trace, monkeypatch, flags,
 def test_a_missing_or_empty_trace_is_named(simulate, tmp_path):
     assert "none.jsonl" in simulate(tmp_path / "none.jsonl", status=1)
     assert "no requests" in simulate(write_rows(tmp_path / "empty.jsonl", []), status=1)
+
+
+@pytest.mark.parametrize("flag", ["--pool-sizes", "--store-sizes"])
+def test_a_sweep_shows_and_draws_the_hit_rate_at_each_size(simulate, trace, tmp_path, flag):
+    flags = [trace, "--replicas", 1, "--kv-cache-tokens", 12288, flag, "65536,12288"]
+    printed = simulate(*flags, "--json", "--chart", tmp_path / "chart.png")
+    (small, less), (large, more) = json.loads(printed)["warmkv"].items()
+    assert (small, large) == ("12288", "65536")
+    assert less["hit_rate"] < more["hit_rate"]
+    assert imread(tmp_path / "chart.png").std() > 0
+    assert f"{more['hit_rate']:.1%}" in simulate(*flags).splitlines()[2]
+
+
+def test_a_preset_changes_the_defaults_and_flags_change_the_preset(simulate, tmp_path):
+    row = {"timestamp": 0, "input_length": 512_000, "output_length": 1, "hash_ids": [0] * 1000}
+    flags = [write_rows(tmp_path / "long.jsonl", [row]), "--policy", "warmkv"]
+    assert "a pool of 450560 tokens" in simulate(*flags, "--preset", "h100", status=1)
+    assert simulate(*flags, "--preset", "h100", "--kv-cache-tokens", 600_000)

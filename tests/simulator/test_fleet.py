@@ -122,3 +122,24 @@ def test_steady_load_near_a_threshold_with_slow_starts_does_not_flap(per_s):
     later = [size for at, size in result.sizes if at > 300]
     assert later == sorted(later, reverse=True) or later == sorted(later)
     assert per_s < sizes(result)[-1] <= 2 * per_s + 1
+
+
+def test_a_store_gives_back_what_the_pool_lost_at_the_cost_of_reading_it():
+    first = TracedRequest(0, 3000, 1, [1, 2, 3, 4, 5, 6])
+    trace = [first, TracedRequest(5, 4000, 1, [*range(7, 15)]), first._replace(at_s=9)]
+    small = {"replicas": 1, "kv_cache_tokens": 8 * BLOCK, "kv_store_tokens": 64 * BLOCK}
+    again = run(trace, **small).outcomes[2]
+    assert (again.cached_tokens, again.stored_tokens) == (2560, 2560)
+    computing_s = 0.006 + 440 * (1 + 2780 / 30_000) / 30_000
+    assert again.ttft_s == pytest.approx(2560 * 131_072 / 7e9 + computing_s)
+    for hindrance in ({"kv_store_gb_per_s": 3}, {"kv_store_gb_per_day": 0}):
+        assert run(trace, **small | hindrance).outcomes[2].cached_tokens == 0
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_chats_find_their_stored_prefixes_in_a_fleet(chats, is_shared):
+    small = {"replicas": 4, "kv_cache_tokens": 24 * BLOCK}
+    stored = run(chats, **small, kv_store_tokens=1024 * BLOCK, kv_store_shared=is_shared)
+    ideal = run(chats, "pooled", replicas=4, kv_cache_tokens=1024 * BLOCK)
+    assert hit_rate(run(chats, **small).outcomes) < 0.5 * hit_rate(ideal.outcomes)
+    assert hit_rate(stored.outcomes) > 0.95 * hit_rate(ideal.outcomes)

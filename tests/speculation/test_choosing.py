@@ -11,7 +11,7 @@ from tests.support.engines import make_request
 from tests.support.monitoring import reading_of
 from tests.support.stand_in import StandInDriver, StandInRunner, distinct_tokens, expected_answer
 from warmkv.deployments.metrics.engine import EngineMetrics
-from warmkv.deployments.routing.rates import Work
+from warmkv.engine.scheduler.rates import Work
 from warmkv.engine.speculation import lookup
 from warmkv.engine.speculation.acceptance import Guess, Kind
 from warmkv.engine.speculation.budget import StepCosts

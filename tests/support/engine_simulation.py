@@ -7,6 +7,7 @@ One seed gives one engine of a random shape, a few hundred steps of traffic, and
 
 import argparse
 import logging
+import math
 import random
 import time
 from array import array
@@ -17,6 +18,7 @@ from itertools import count, pairwise
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from tests.support.drafts import FREE_ROWS, FREE_STEPS, Oracle, speculate
@@ -29,12 +31,15 @@ from tests.support.stand_in import (
     stand_in_engine,
     true_kv,
 )
+from tests.support.stand_in_store import NO_BUDGET, StandInStore
 from warmkv.engine import engine as engine_module
 from warmkv.engine.audit import audit, audit_progress
 from warmkv.engine.kv import token_chain
-from warmkv.engine.kv.eviction import LeastRecentlyUsed
+from warmkv.engine.kv.eviction import LeastRecentlyUsed, eviction_policy
+from warmkv.engine.kv.reuse import AGES, CLASSES, Outlook
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.scheduler.request import Request
+from warmkv.engine.scheduler.reuse_tracker import ReuseTracker
 from warmkv.engine.scheduler.sampling_params import SamplingParams
 from warmkv.engine.speculation.budget import StepCosts
 from warmkv.engine.speculation.lookup import LookupSource
@@ -44,6 +49,7 @@ COMMAND = "python -m tests.support.engine_simulation"
 TRAFFIC_TICKS = 400
 MOST_REQUESTS = 12  # in the engine at once
 MOST_TRANSFER_TICKS = 8
+MOST_LOAD_TICKS = 6
 VOCABULARY = range(4)  # so small that unrelated requests generate equal blocks
 
 
@@ -112,6 +118,8 @@ class Episode:
         self.seen = seen  # counts what has happened, to show that each path was taken
         blocks = rng.randint(2, rng.choice([6, 9, 16]))
         block_size = rng.choice([1, 2, 2, 3, 4, 4, 16])
+        self.tick = 0
+        learned = eviction_policy("learned", lambda: self.tick)
         self.engine = stand_in_engine(
             blocks,
             block_size,
@@ -122,7 +130,7 @@ class Episode:
             end_tokens=frozenset([0]),
             caching=rng.random() < 0.9,
             overlaps=rng.random() < 0.5,
-            eviction=rng.choice([LeastRecentlyUsed, LeastRecentlyUsed, DeepestFirst]),
+            eviction=rng.choice([LeastRecentlyUsed, learned, learned, DeepestFirst]),
         )
         self.scheduler, self.runner = self.engine.scheduler, self.engine.runner
         longest = self.scheduler.limits.max_model_len - 1
@@ -140,11 +148,49 @@ class Episode:
         self.transfers = []  # (the tick at which it ends, lease, whether its KV is whole)
         self.idle_steps = {}  # by tenant: for how long it has had requests, and none that runs
         self.answered = set()
-        self.tick = 0
         self.ids = count()
         self.outputs = {}  # by id: all the tokens that it will produce
         if rng.random() < 0.4:
             self.add_speculation()
+        self.scheduler.reuse = ReuseTracker(self.engine.kv, lambda: self.tick)
+        self.store = None
+        if self.engine.kv.caching and rng.random() < 0.4:
+            budget = rng.choice([NO_BUDGET, NO_BUDGET, 400])
+            self.store = StandInStore(self.engine, rng.choice([4, 40, 400]), blocks_per_day=budget)
+            self.store.while_copying = self.step_now_and_then
+        self.loading_steps = 0
+        self.is_in_keeper = False
+
+    def step_now_and_then(self):
+        if self.rng.random() < 0.3:
+            self.step()
+
+    def advance_store(self):
+        """Reads end in any order, or fail, or hang. The keeper lags, and runs beside the steps."""
+        rng, store = self.rng, self.store
+        while store.reads and rng.random() < 0.5:
+            store.finish_read(rng.randrange(len(store.reads)), fails=rng.random() < 0.05)
+        self.loading_steps = self.loading_steps + 1 if self.scheduler.is_loading else 0
+        store.block_s = math.inf if self.loading_steps >= MOST_LOAD_TICKS else 0
+        if not self.is_in_keeper:
+            self.is_in_keeper = True
+            while store.jobs and rng.random() < 0.6:
+                store.jobs.popleft()()
+            self.is_in_keeper = False
+
+    def check_store(self):
+        keeper, files = self.store.keeper, self.store.folder.files
+        assert sum(run.size_bytes for run, _ in files.values()) <= keeper.limits.quota_bytes
+        self.seen["blocks loaded"] += self.store.loader.loaded_blocks
+        self.seen["blocks evicted before they were stored"] += keeper.skipped_blocks["evicted"]
+
+    def draw_outlook(self):
+        """Any that a history could give."""
+        rng = self.rng
+        classes = sorted(rng.choices(range(CLASSES), k=rng.randint(1, 4)), reverse=True)
+        steps = np.frombuffer(rng.randbytes(CLASSES * AGES), np.uint8).reshape(CLASSES, AGES) > 200
+        densities = steps[:, ::-1].cumsum(axis=1)[:, ::-1].cumsum(axis=0)
+        return Outlook(bytes(classes), densities.astype(np.uint8).tobytes())
 
     def add_speculation(self):
         rng, kv, scheduler = self.rng, self.engine.kv, self.scheduler
@@ -165,23 +211,31 @@ class Episode:
         costs = rng.choice([FREE_ROWS, StepCosts(weights_s=1, row_s=0.2, context_s=0.002)])
         speculate(self.engine, *rng.sample(sources, rng.choice([1, 1, 3])), costs=costs)
 
+    @property
+    def token_ticks(self):
+        return 2 + (MOST_LOAD_TICKS + 1 if self.store else 0)
+
     def run(self):
         for event in self.events:
             if event:
                 event()
             self.step()
-        # The oldest request gains a token in at least every other step.
+        # The oldest request gains a token in at least every other step, unless it is loading.
         deadline = self.tick + MOST_TRANSFER_TICKS + 2
-        deadline += 2 * len(self.open) * self.scheduler.limits.max_model_len
+        deadline += self.token_ticks * len(self.open) * self.scheduler.limits.max_model_len
         while self.engine.has_work or self.transfers:
             assert self.tick < deadline, "the queue does not drain"
             self.step()
         assert not self.open, "a request has vanished without a last update"
         assert_clean(self.engine)
+        if self.store:
+            self.check_store()
         self.seen["preemptions"] += self.scheduler.preemptions
         self.seen["evictions"] += self.engine.kv.stats().evicted
 
     def step(self):
+        if self.store:
+            self.advance_store()
         self.tick += 1
         if self.transfers:
             self.end_transfers()
@@ -195,7 +249,8 @@ class Episode:
         audit(engine)
         audit_progress(engine, step)
         assert sum([chunk.stop - chunk.start for chunk in step.plan]) <= scheduler.max_step_tokens
-        if oldest and not engine.kv.transfers and before.leases[0] not in before.overtaking:
+        is_excused = not oldest or oldest.is_loading or engine.kv.transfers
+        if not is_excused and before.leases[0] not in before.overtaking:
             chunks = step.plan + earlier.plan if earlier else step.plan
             assert oldest in [chunk.sequence for chunk in chunks], "the oldest stands still"
         for update in step.updates:
@@ -228,7 +283,8 @@ class Episode:
             has_preempted = scheduler.preemptions > before.preemptions
             assert is_for_a_block or not has_preempted, "a preemption has admitted nobody"
         # A tenant that runs nothing waits for those that do, and then for one turn of each other.
-        turn = 2 * scheduler.limits.max_model_len * scheduler.max_sequences + MOST_TRANSFER_TICKS
+        turn = self.token_ticks * scheduler.limits.max_model_len * scheduler.max_sequences
+        turn += MOST_TRANSFER_TICKS
         idle = {it.request.tenant for it in scheduler.waiting}
         idle -= {it.request.tenant for it in (*scheduler.running, *(c.sequence for c in step.plan))}
         self.idle_steps = {tenant: self.idle_steps.get(tenant, 0) + 1 for tenant in idle}
@@ -280,6 +336,7 @@ class Episode:
             "seed": rng.getrandbits(1),
             "tenant": rng.choice(self.tenants),
             "namespace": rng.choice(self.namespaces),
+            "outlook": self.draw_outlook(),
         }
         request = Request(**fields)
         answer, reason = expected_answer(request, limits)

@@ -22,7 +22,9 @@ def build_engine(model, **settings):
     return load_engine(parsed, read_spec(parsed)).engine
 
 
-def make_request(prompt, *, seed=0, choice=0, tenant="", namespace="", output=(), **params):
+def make_request(
+    prompt, *, seed=0, choice=0, tenant="", namespace="", output=(), outlook=None, **params
+):
     """A greedy request that ignores end tokens, unless `params` say otherwise."""
     return Request(
         id=f"request-{next(_ids)}",
@@ -33,6 +35,7 @@ def make_request(prompt, *, seed=0, choice=0, tenant="", namespace="", output=()
         tenant=tenant,
         namespace=namespace,
         output=tuple(output),
+        outlook=outlook,
     )
 
 
@@ -114,5 +117,6 @@ def assert_clean(engine):
     audit(engine)
     assert not any([engine.has_work, engine.kv.transfers, scheduler.running])
     assert not any([scheduler.waiting._lines, scheduler._running_by_tenant])
+    assert not (scheduler.store and (scheduler.store.loader.loads or scheduler.store._offered))
     assert not any(block.holders for block in pool.blocks)
     assert len(pool.free) + len(pool.cached) == len(pool.blocks)

@@ -21,6 +21,7 @@ from warmkv.deployments.ray_compat import replica_name
 from warmkv.deployments.replica.deployment import Replica
 from warmkv.engine.errors import StartupError
 from warmkv.engine.frontend import step_loop
+from warmkv.engine.scheduler.rates import Rates
 
 APP = "warmkv"
 REFUSAL_FILE = "refuse-to-load"  # in a model's folder
@@ -45,6 +46,8 @@ class PacedReplica(Replica):
             return launch(plan)
 
         runner.launch = launch_slowly
+        if loaded.store:
+            loaded.store.loader._prefill = Rates(prefill_token_s=100 * self.token_s)
         return loaded
 
 
@@ -76,6 +79,9 @@ class Probe:
 
     def on_engine(self, function):
         return self._call(_on_engine, function)
+
+    def known_blocks(self, hashes):
+        return self._call(_known_blocks, hashes)
 
     def freeze(self):
         self._call(_freeze)
@@ -152,6 +158,10 @@ def _place(_):
 
 def _on_engine(_, function):
     return _served().engine.loop.call(function).result(60)
+
+
+def _known_blocks(_, hashes):
+    return _served().fleet.placer.history.known_blocks(hashes)
 
 
 def _freeze(_):

@@ -78,6 +78,12 @@ def simulate_gpu(patch):
         finally:
             capturing.clear()
 
+    def empty(*args, pin_memory=False, **kwargs):
+        return allocate(*args, **kwargs)
+
+    allocate = torch.empty
+    patch.setattr(torch, "empty", empty)
+    patch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: None)
     patch.setattr(devices, "CUDA", DEVICE)
     patch.setattr(torch.Tensor, "pin_memory", pin_memory)
     patch.setattr(torch.Tensor, "to", to)
@@ -91,6 +97,7 @@ def simulate_gpu(patch):
         "Event": Event,
         "Stream": Stream,
         "default_stream": Stream,
+        "current_stream": Stream,
         "stream": contextlib.nullcontext,
         "CUDAGraph": _Graph,
         "graph": capture,

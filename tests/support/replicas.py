@@ -2,10 +2,10 @@
 
 from tests.support.engines import make_request
 from tests.support.stand_in import stand_in_engine
-from warmkv.deployments.routing.rates import Rates, Work
 from warmkv.deployments.routing.report import Reporter
 from warmkv.deployments.routing.routing import Router
 from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.scheduler.rates import Rates, Work
 from warmkv.engine.scheduler.request import reusable_blocks
 
 BLOCK = 16

@@ -7,6 +7,7 @@ reads back through the block table. So a wrong, stale or overwritten block chang
 
 from array import array
 from collections import deque
+from functools import cache
 from itertools import count
 from typing import NamedTuple
 
@@ -156,10 +157,9 @@ class StandInRunner:
             raise StepError
         rows = [self._read(chunk) for chunk in plan]
         self._sampling = {row.request.id for row in rows if row.samples}
-        self._queue.append(rows)
 
-        def wait():
-            assert self._queue.popleft() is rows, "steps run once each, and in order"
+        @cache
+        def run():
             spoilt = {None: 0, "row": 1, "wait": len(rows)}[failure]
             results = []
             for index, row in enumerate(rows):
@@ -168,11 +168,22 @@ class StandInRunner:
             self._sampled = {
                 row.request.id: result.token for row, result in zip(rows, results, strict=True)
             }
+            return results
+
+        def wait():
+            assert self._queue.popleft() is run, "steps run once each, and in order"
+            results = run()
             if failure == "wait":
                 raise StepError
             return results
 
+        self._queue.append(run)
         return wait
+
+    def run_launched(self):
+        """For work that a device would queue behind the steps."""
+        for run in self._queue:
+            run()
 
     def read(self, block_ids):
         return array("Q", b"".join(map(self.blocks.__getitem__, block_ids)))

@@ -84,7 +84,8 @@ async def _run(settings: ApiSettings, requests: TextIO, target: Path, total: int
     from warmkv.engine.startup import load_engine
 
     spec, tally = read_spec(settings), _Tally()
-    engine = load_engine(settings, spec).engine
+    loaded = load_engine(settings, spec)
+    engine = loaded.engine
     model = ServedModel(settings, spec, lambda: engine.scheduler.limits)
     fleet = LocalFleet(AsyncEngine(engine, model.grammars))
     try:
@@ -101,4 +102,6 @@ async def _run(settings: ApiSettings, requests: TextIO, target: Path, total: int
             await BatchRunner(model, fleet).run(_lines(requests), write, at_once=at_once)
     finally:
         fleet.engine.loop.close()
+        if loaded.store:
+            loaded.store.flush_and_close()
     return tally

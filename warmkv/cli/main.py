@@ -12,6 +12,7 @@ COMMANDS = {
     "serve": "Start the server.",
     "status": "Show a running server's replicas.",
     "batch": "Run a file of requests in OpenAI's batch format, without a server.",
+    "cache": "Show the size of a KV store, or clear it.",
     "bench": "Measure any OpenAI-compatible server, or compare saved runs.",
     "simulate": "Replay a request trace through a simulated fleet.",
 }

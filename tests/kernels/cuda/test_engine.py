@@ -3,6 +3,7 @@
 import contextlib
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -11,6 +12,7 @@ from tests.support.drafts import FREE_ROWS, FREE_STEPS, Oracle, accepted, drafte
 from tests.support.engines import Driver, assert_clean, build_engine, make_request
 from tests.support.gpu import ON_GPU, waiting_forbidden
 from warmkv.engine.engine import DeviceLostError
+from warmkv.engine.scheduler.rates import Rates
 from warmkv.engine.speculation import startup
 
 SETTINGS = {
@@ -151,11 +153,11 @@ def test_a_repetition_penalty_overlaps_and_counts_the_token_in_flight(driver):
 def test_blocks_are_copied_on_a_stream_that_follows_the_steps_and_is_waited_for(driver):
     cache, events = driver.engine.runner.cache, []
     side, enter = cache._device._side_stream, torch.cuda.stream
-    blocks = [torch.ones_like(it[:, :1], device="cpu") for it in (cache.keys, cache.values)]
+    blocks = np.arange(cache.format.block_bytes).astype(np.uint8)
 
     class Copies(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function.__name__ in ("index_select", "__setitem__"):
+            if function.__name__ in ("index_select", "index_copy_"):
                 events.append("copy")
             return function(*args, **kwargs or {})
 
@@ -170,14 +172,33 @@ def test_blocks_are_copied_on_a_stream_that_follows_the_steps_and_is_waited_for(
         real = getattr(side, name)
         return mock.patch.object(side, name, lambda *it: (events.append((name, *it)), real(*it)))
 
-    steps, uploaded = torch.cuda.default_stream(), [cache.upload(it) for it in blocks]
+    steps, uploaded = torch.cuda.default_stream(), cache.upload(blocks)
     patch = mock.patch.multiple(torch.cuda, stream=stream, default_stream=lambda: steps)
     with spy("wait_stream"), spy("synchronize"), patch, Copies():
-        cache.write([cache.spare_block], *uploaded)
+        cache.write_beside_steps([cache.spare_block], uploaded)
         copied = cache.read([cache.spare_block])
-    assert all(map(torch.equal, copied, blocks))
+    assert np.array_equal(copied, blocks)
     follow = ("wait_stream", steps)
     assert events == [follow, ("enter", side), "copy", "copy", "leave", ("synchronize",)] * 2
+    with waiting_forbidden():  # as the store writes, between steps
+        cache.write([cache.spare_block], uploaded)
+
+
+def test_stored_blocks_reach_the_pool_beside_a_running_stream(tiny, gpu, tmp_path, monkeypatch):
+    slow = Rates(prefill_token_s=60)
+    monkeypatch.setattr("warmkv.engine.store.startup.measure_prefill", lambda runner: slow)
+    monkeypatch.setattr("warmkv.engine.store.reader.HUNG_AFTER_S", 600)
+    answers = []
+    for cached in (0, 12):
+        driver = start(tiny[0], exact=True, kv_store_dir=str(tmp_path), **NO_DRAFTS)
+        store = driver.scheduler.store
+        del driver.engine.runner.launch  # its detector would see the store's threads, which wait
+        driver.add([4], max_tokens=4)
+        request = driver.run(PROMPT, max_tokens=2, logprobs=1)
+        store.close()
+        assert driver.cached_tokens(request) == cached
+        answers.append(driver.answer(request))
+    assert answers[0] == answers[1]
 
 
 def test_a_stop_or_an_abort_drops_the_step_that_ran_ahead(driver, tiny):

@@ -1,0 +1,137 @@
+"""Reads stored prefixes ahead, and copies them into the blocks of the sequences that want them.
+
+Only the engine's thread writes to the pool, and only what has already arrived. So a read pins no
+block, and can be given up at any moment.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from collections.abc import Sequence as SequenceOf
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Generic, Protocol, TypeVar
+
+from warmkv.engine.kv.manager import KVCacheManager
+from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.scheduler.rates import Rates
+from warmkv.engine.scheduler.sequence import Loaded, Sequence
+from warmkv.engine.store.catalog import Piece
+from warmkv.engine.store.keeper import Keeper
+
+KV = TypeVar("KV")
+
+# The limit on reads, counting those under way and those whose KV waits to be placed.
+MAX_READ_BYTES, READ_POOL_SHARE, MIN_READS = 2**30, 0.05, 4
+READ_AHEAD_SEQUENCES = 4  # of the waiting ones, which may take half of the reads
+
+
+class Reader(Protocol[KV]):
+    @property
+    def block_s(self) -> float:
+        """The time to load a block. It is 0 while a new measurement is wanted."""
+
+    @property
+    def expected_block_s(self) -> float:
+        """The same for routers, however old or assumed."""
+
+    def read(self, piece: Piece, chain: TokenChain) -> Future[KV | None]:
+        """The run's KV, if its blocks up to `piece.stop` prove to be those of `chain`."""
+
+    def place(self, kv: KV, first: int, block_ids: SequenceOf[int]) -> None:
+        """Copy the run's blocks from number `first` on, after the steps that have been launched."""
+
+
+@dataclass(slots=True)
+class _Load(Generic[KV]):
+    position: int  # the next block that the sequence lacks
+    reads: dict[Piece, Future[KV | None]] = field(default_factory=dict)
+
+
+class Loader(Generic[KV]):
+    def __init__(
+        self, kv: KVCacheManager, keeper: Keeper, reader: Reader[KV], prefill: Rates
+    ) -> None:
+        self._kv, self._catalog, self.reader, self._prefill = kv, keeper.catalog, reader, prefill
+        limits = keeper.limits
+        blocks = min(MAX_READ_BYTES // limits.block_bytes, int(READ_POOL_SHARE * kv.num_blocks))
+        self._max_reads = max(MIN_READS, blocks // limits.run_blocks)
+        self.loads: dict[Sequence, _Load[KV]] = {}
+        self.loaded_blocks = 0
+
+    def advance(self, loading: list[Sequence], waiting: Iterable[Sequence]) -> list[Loaded]:
+        """Place what has arrived for the running sequences in `loading`, and ask for more."""
+        ahead = list(islice(waiting, READ_AHEAD_SEQUENCES))
+        for sequence in self.loads.keys() - {*loading, *ahead}:
+            self.cancel(sequence)
+        progress = [self._fill(sequence) for sequence in loading]
+        unfinished = [it.sequence for it in progress if not it.is_done]
+        self._request(unfinished, self._max_reads)
+        for sequence in ahead:
+            if sequence not in self.loads:
+                self.loads[sequence] = _Load(self._kv.match(sequence.chain))
+        self._request(ahead, self._max_reads // 2)
+        return progress
+
+    def cancel(self, sequence: Sequence) -> None:
+        if load := self.loads.pop(sequence, None):
+            for read in load.reads.values():
+                read.cancel()
+
+    def next_reads(self) -> list[Future[KV | None]]:
+        """Those that running sequences wait for."""
+        running = (load.reads for sequence, load in self.loads.items() if sequence.lease)
+        return [next(iter(reads.values())) for reads in running if reads]
+
+    def _fill(self, sequence: Sequence) -> Loaded:
+        assert sequence.lease
+        position, block_ids = sequence.computed // self._kv.block_size, sequence.lease.block_ids
+        load = self.loads.setdefault(sequence, _Load(position))
+        if position < load.position:  # the pool has lost blocks since the reads began
+            self.cancel(sequence)
+            load = self.loads[sequence] = _Load(position)
+        has_failed = False
+        for piece, read in list(load.reads.items()):
+            if piece.stop <= position:  # the pool has gained these
+                read.cancel()
+            elif not read.done() or (has_failed := (kv := read.result()) is None):
+                break
+            else:
+                self.reader.place(kv, position - piece.run_start, block_ids[position : piece.stop])
+                self.loaded_blocks += piece.stop - position
+                position = piece.stop
+            del load.reads[piece]
+        load.position = position
+        if is_done := has_failed or not self._pays(sequence, position):
+            self.cancel(sequence)
+        return Loaded(sequence, position, is_done)
+
+    def _request(self, sequences: list[Sequence], limit: int) -> None:
+        """Equal shares, so that a short prefix does not wait for a long one."""
+        if not sequences:
+            return
+        room = limit - sum(len(load.reads) for load in self.loads.values())
+        share = max(1, limit // len(sequences))
+        for sequence in sequences:
+            load = self.loads[sequence]
+            count = min(room, share - len(load.reads))
+            if count > 0 and self._pays(sequence, load.position):
+                for piece in islice(self._unread(sequence, load), count):
+                    load.reads[piece] = self.reader.read(piece, sequence.chain)
+                    room -= 1
+
+    def _unread(self, sequence: Sequence, load: _Load[KV]) -> Iterator[Piece]:
+        start = next(reversed(load.reads)).stop if load.reads else load.position
+        return self._catalog.pieces(sequence.chain.hashes, start, sequence.reusable_blocks)
+
+    def _pays(self, sequence: Sequence, start: int) -> bool:
+        """Whether block `start` is stored, and the stored ones from there on load more quickly
+        than they compute.
+        """
+        hashes, index, size = sequence.chain.hashes, self._catalog.index, self._kv.block_size
+        stop = sequence.reusable_blocks
+        if start >= stop or hashes[start] not in index:
+            return False
+        stop = bisect_left(hashes, True, start + 1, stop, key=lambda it: it not in index)
+        load_s = (stop - start) * self.reader.block_s
+        return load_s < self._prefill.prefill_s(start * size, stop * size)

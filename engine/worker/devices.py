@@ -73,6 +73,10 @@ class Device(ABC):
         """Work in this block follows what is queued, delays no later step, and ends with it."""
         return nullcontext()
 
+    def gather(self, out: Tensor, pool: Tensor, block_ids: Sequence[int]) -> None:
+        """`out = pool[:, block_ids]`. torch's threads would go on spinning beside the kernels'."""
+        np.take(pool.numpy(), block_ids, axis=1, out=out.numpy(), mode="clip")
+
     def staging(self, size_bytes: int) -> Tensor:
         """Host memory that the device copies from and to at full speed."""
         return torch.empty(size_bytes, dtype=torch.uint8)
@@ -201,6 +205,9 @@ class Gpu(Device):
                 yield
         finally:
             self._side_stream.synchronize()
+
+    def gather(self, out: Tensor, pool: Tensor, block_ids: Sequence[int]) -> None:
+        torch.index_select(pool, 1, self.upload(np.array(block_ids, np.int64)), out=out)
 
     def staging(self, size_bytes: int) -> Tensor:
         return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)

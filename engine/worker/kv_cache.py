@@ -51,10 +51,9 @@ class KVCache:
         """Copy blocks to the host in one piece: keys, then values, each `[layers, blocks, ...]`."""
         size_bytes = len(block_ids) * self.format.block_bytes
         with self._device.beside_steps():
-            indices = self._device.upload(np.array(block_ids, np.int64))
             blocks = torch.empty(size_bytes, dtype=torch.uint8, device=self.keys.device)
             for pool, part in self._parts(blocks):
-                torch.index_select(pool, 1, indices, out=part)
+                self._device.gather(part, pool, block_ids)
             return self._device.to_host(blocks).numpy()
 
     def upload(self, blocks: Bytes) -> Tensor:

@@ -46,6 +46,10 @@ class FailedAudit:
     """An ingress counts it, since the replica will be gone before the next scrape."""
 
 
+class EndRequests:
+    """The server is stopping, and its requests have had their time."""
+
+
 class Question(Generic[Answer]):
     """A message whose handler is a coroutine, and whose sender may wait for the result."""
 

@@ -46,7 +46,8 @@ class SideChannel:
     def on(self, kind: type[M], handler: Callable[[M], object]) -> None:
         self._handlers[kind] = handler
 
-    async def tell(self, address: str, message: object) -> None:
+    @staticmethod
+    async def tell(address: str, message: object) -> None:
         """Returns once the message is queued on the other's event loop."""
         await run_in_replica(address, _receive, message, timeout_s=DELIVERY_TIMEOUT_S)
 

@@ -39,7 +39,7 @@ class Placer:
         self._settings = settings
         self._on_growth = on_growth
         self._on_departure = on_departure
-        self.history = FleetHistory()
+        self.history = FleetHistory(is_shared=settings.ingress_replicas > 1)
         self.metrics = StreamMetrics(settings.block_size, self.history)
         self._block_size = settings.block_size
         self._spec = spec

@@ -15,6 +15,7 @@ from warmkv.deployments.logs import show_logs
 from warmkv.deployments.messages import (
     Call,
     ChannelError,
+    EndRequests,
     FailedAudit,
     GetMetrics,
     HandOffIfLeaving,
@@ -41,7 +42,6 @@ from warmkv.gc_pause import collector_paused
 
 if TYPE_CHECKING:
     from warmkv.engine.startup import LoadedEngine
-    from warmkv.engine.store.disk import DiskStore
 
 logger = logging.getLogger(__name__)
 
@@ -94,6 +94,10 @@ class Replica:
         self.transfers = Transfers(settings, channel, copier, self._reporter, fingerprint)
         channel.on(Withdraw, lambda message: self.engine.withdraw(message.request_ids))
         channel.on(HandOffIfLeaving, self._hand_off_if_leaving)
+        channel.on(
+            EndRequests,
+            lambda _: self.engine.abandon(None, UnavailableError("The server is stopping.")),
+        )
         channel.on(GetMetrics, self._collect_metrics)
         await self.transfers.warm_start(await self._others(ENGINE))
         self._is_serving = True
@@ -119,7 +123,7 @@ class Replica:
         except ChannelError as error:
             self.engine.abandon(call.ingress, error)
             return error
-        except (*REFUSALS, errors.EngineFailedError) as error:
+        except (*REFUSALS, errors.EngineFailedError, UnavailableError) as error:
             return error
         except Exception:
             # To the ingress, a raised error would mean a lost replica, and others would suffer.
@@ -157,14 +161,8 @@ class Replica:
             if self._early_hand_off:
                 await self._early_hand_off
             await self._hand_off()
-            if self._store:
-                await asyncio.to_thread(self._flush, self._store)
-
-    def _flush(self, store: "DiskStore") -> None:
-        with contextlib.suppress(errors.EngineFailedError):  # then its cache is not to be trusted
-            self.engine.loop.check_health()
-            self.engine.loop.close()
-            store.flush_and_close()
+            if self._store and await asyncio.to_thread(self.engine.loop.close):
+                await asyncio.to_thread(self._store.flush_and_close)
 
     async def _keep_checking_health(self) -> None:
         """Serve stops asking a replica that drains, whose streams a stuck loop would hang."""

@@ -81,9 +81,9 @@ class AsyncEngine:
 
         self._fail(await self.loop.run(select), WithdrawnError())
 
-    def abandon(self, reader: str, error: Exception) -> None:
-        """End all streams of a reader that has gone, so that none is computed in vain."""
-        self._fail([key for key, it in self._streams.items() if it.reader == reader], error)
+    def abandon(self, reader: str | None, error: Exception) -> None:
+        """End the streams of a reader that has gone, or of all, so none is computed in vain."""
+        self._fail([key for key, it in self._streams.items() if reader in (None, it.reader)], error)
 
     async def _add(self, request: Request) -> None:
         constraint, grammar, tenant = None, request.grammar, request.tenant

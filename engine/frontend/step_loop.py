@@ -80,9 +80,13 @@ class EngineLoop:
         if self._failure:
             raise self._failure
 
-    def close(self) -> None:
-        self.call(lambda _: self._end(EngineFailedError("The engine was closed.")))
-        self._thread.join(STUCK_AFTER_S)
+    def close(self) -> bool:
+        """Returns whether the engine was sound up to then, so that its cache can be trusted."""
+        closed = EngineFailedError("The engine was closed.")
+        self.call(lambda _: self._end(closed))
+        if self._failure in (None, closed):
+            self._thread.join(STUCK_AFTER_S)
+        return self._failure is closed
 
     def _run(self) -> None:
         try:
@@ -109,9 +113,11 @@ class EngineLoop:
             self._observe(finished, time.monotonic() - started)
         audit_progress(self._engine, step)
         self._unaudited_blocks = self._engine.kv.num_blocks
-        if step.plan or step.updates:
+        if (
+            step.plan or step.updates or self._engine.scheduler.is_loading
+        ):  # a hung load ends itself
             self._busy_since = time.monotonic()
-        elif self._engine.has_work and not self._engine.scheduler.is_loading:
+        elif self._engine.has_work:
             self._serve_call(timeout_s=AUDIT_PERIOD_S)  # only the end of a transfer can help
         if time.monotonic() >= self._next_audit_at:
             self._audit_next_window()

@@ -13,7 +13,7 @@ class ReuseTracker:
 
     def __init__(self, kv: KVCacheManager, clock: Callable[[], float]) -> None:
         self._kv, self._clock = kv, clock
-        self._started_at: dict[Sequence, float] = {}  # of the running ones that it is to record
+        self._started_at: dict[Sequence, float] = {}  # of those that it is to record
 
     @cached_property
     def _history(self) -> PrefixHistory:
@@ -23,11 +23,11 @@ class ReuseTracker:
         outlook = sequence.request.outlook
         if outlook is None:
             outlook = self._history.outlook(sequence.chain.hashes)
-            self._started_at[sequence] = self._clock()
+            self._started_at.setdefault(sequence, self._clock())  # it may have been preempted
         sequence.chain.classes = outlook.classes
         self._kv.learn(outlook.densities)
 
-    def stop(self, sequence: Sequence) -> None:
+    def finish(self, sequence: Sequence) -> None:
         if (started_at := self._started_at.pop(sequence, None)) is not None:
             now, blocks = self._clock(), sequence.computed // self._kv.block_size
             self._history.record(sequence.chain.hashes[:blocks], now - started_at, now)

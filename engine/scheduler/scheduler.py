@@ -266,8 +266,6 @@ class Scheduler:
 
     def _stop_running(self, sequence: Sequence, *, discard: bool = False) -> None:
         """The one way in which blocks go back: on finish, abort, preemption and failure."""
-        if self.reuse:
-            self.reuse.stop(sequence)
         if self.store:
             self.store.release(sequence, discard=discard)
         self.kv.trim(self.running.pop(sequence), discard=discard)
@@ -321,6 +319,8 @@ class Scheduler:
     def _finish(
         self, sequence: Sequence, update: Update, reason: FinishReason, *, discard: bool = False
     ) -> Update:
+        if self.reuse:
+            self.reuse.finish(sequence)
         if sequence.lease is None:
             self.waiting.remove(sequence)
             if self.store:

@@ -19,7 +19,7 @@ class WriteBudget:
 
     def spend(self, size_bytes: int) -> None:
         self._refill()
-        self._left -= size_bytes
+        self._left = max(self._left - size_bytes, -self._burst)
 
     def _refill(self) -> None:
         now = self._clock()

@@ -20,14 +20,14 @@ from warmkv.engine.store.keeper import SCAN_PERIOD_S, Keeper, StoreLimits
 from warmkv.engine.store.loader import Loader
 from warmkv.engine.store.reader import FileReader
 from warmkv.engine.store.run_file import DamagedFileError
-from warmkv.engine.store.store import Job, KVStore
+from warmkv.engine.store.store import FLUSH_DEADLINE_S, Job, KVStore
 from warmkv.engine.worker.kv_cache import KVCache
 
 logger = logging.getLogger(__name__)
 
 MAX_QUEUED_JOBS = 1024
-SCAN_TIME_SHARE = 0.02  # so a large store is scanned less often
-OPEN_DEADLINE_S, FLUSH_DEADLINE_S = 10.0, 30.0
+SCAN_TIME_SHARE, MAX_SCAN_PAUSE_S = 0.02, 20.0  # so a large store is scanned less often
+OPEN_DEADLINE_S = 10.0
 QUIET_S = 600.0  # without an error, before the next is logged
 FULL_DISK_KEPT_SHARE = 0.9
 
@@ -53,9 +53,10 @@ class DiskStore(KVStore):
         super().__init__(kv, keeper, loader, self._enqueue, time.time)
         self.errors = Counter(dict.fromkeys(ERROR_KINDS, 0))
         self._failed_at = -math.inf
-        self._is_prepared = self._is_closed = False  # only the keeper's thread sets these
-        self._jobs = queue.SimpleQueue[Job]()
-        threading.Thread(target=self._keep, name="warmkv-store-keeper", daemon=True).start()
+        self._is_prepared = False  # only the keeper's thread sets this
+        self._jobs = queue.SimpleQueue[Job | None]()
+        self._thread = threading.Thread(target=self._keep, name="warmkv-store-keeper", daemon=True)
+        self._thread.start()
         self.catch_up(OPEN_DEADLINE_S)
 
     def catch_up(self, timeout_s: float) -> bool:
@@ -66,14 +67,19 @@ class DiskStore(KVStore):
 
     def flush_and_close(self) -> None:
         """On any thread, once the engine has taken its last step."""
-        self._jobs.put(self.flush)
+        self._jobs.put(partial(self.flush, self._attempt))
         self.close()
 
     def close(self) -> None:
-        if not self.catch_up(FLUSH_DEADLINE_S):
-            logger.warning("The KV store was not written in full within %g s.", FLUSH_DEADLINE_S)
-        self._jobs.put(partial(setattr, self, "_is_closed", True))
+        """It waits for what is being written."""
+        self._jobs.put(None)
+        if self._thread is not threading.current_thread():  # where the collector may call this
+            self._thread.join(FLUSH_DEADLINE_S)  # at once in a forked process, which lacks it
+            if self._thread.is_alive():
+                logger.warning("The KV store was not written in full in %g s.", FLUSH_DEADLINE_S)
+        # These refer back to the store, which would keep the pool until the collector runs.
         self.reader.close()
+        self._submit = lambda job: None
 
     def _enqueue(self, job: Job) -> None:
         if self._jobs.qsize() < MAX_QUEUED_JOBS:
@@ -83,13 +89,15 @@ class DiskStore(KVStore):
 
     def _keep(self) -> None:
         scan_at = 0.0
-        while not self._is_closed:
+        while True:
             if (started := time.monotonic()) >= scan_at:
                 self._attempt(self._scan)
-                took_s = time.monotonic() - started
-                scan_at = started + max(SCAN_PERIOD_S, took_s / SCAN_TIME_SHARE)
+                pause_s = (time.monotonic() - started) / SCAN_TIME_SHARE
+                scan_at = time.monotonic() + max(SCAN_PERIOD_S, min(pause_s, MAX_SCAN_PAUSE_S))
             with contextlib.suppress(queue.Empty):
-                self._attempt(self._jobs.get(timeout=max(scan_at - time.monotonic(), 0)))
+                if (job := self._jobs.get(timeout=max(scan_at - time.monotonic(), 0))) is None:
+                    return
+                self._attempt(job)
 
     def _scan(self) -> None:
         try:
@@ -113,9 +121,10 @@ class DiskStore(KVStore):
     def _on_read_error(self, run: Run, error: Exception) -> None:
         if isinstance(error, DamagedFileError):
             self._count("damaged", f"A file is removed. {error}")
-            self._enqueue(partial(self.keeper.remove, run))
         elif not isinstance(error, FileNotFoundError):  # which a sibling may have removed
             self._count("io", repr(error))
+        if isinstance(error, DamagedFileError | OSError):  # so that its blocks are written anew
+            self._enqueue(partial(self.keeper.remove, run))
 
     def _count(self, kind: str, cause: str) -> None:
         self.errors[kind] += 1
@@ -128,4 +137,7 @@ class DiskStore(KVStore):
 
 def _is_disk_full(error: Exception) -> bool:
     """safetensors has the error's number only in its message."""
-    return any(f"os error {it})" in str(error) for it in (errno.ENOSPC, errno.EDQUOT))
+    number = getattr(error, "errno", None)
+    return any(
+        number == it or f"os error {it})" in str(error) for it in (errno.ENOSPC, errno.EDQUOT)
+    )

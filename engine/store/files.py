@@ -5,7 +5,7 @@ import json
 import os
 import time
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from warmkv.engine.kv.namespace import tenant_of
@@ -17,6 +17,7 @@ from warmkv.engine.worker.kv_cache import KVCache
 
 MAX_FILES = 2**18  # each counts as at least that share of the quota, which bounds the catalog
 PARTIAL_FILE_LIFE_S = 60.0
+LEFTOVER_AGE_S = 2.0  # at a start, which takes longer than that; a sibling's write does not
 EMPTY_FOLDER_LIFE_S = 7 * 86_400.0
 
 
@@ -35,12 +36,14 @@ class FolderFiles:
 
     def prepare(self) -> None:
         """Call it first, and again after an error."""
+        # Later, a missing parent means a disk that has gone. The one beneath must not fill up.
+        if self._is_first_listing:
+            self._root.parent.mkdir(0o700, parents=True, exist_ok=True)
         folder.make_private(self._own)
         if not (description := self._own / folder.DESCRIPTION).exists():
-            partial = self._own / folder.partial_name()
-            partial.touch(0o600)
-            partial.write_text(self._description)
-            partial.replace(description)
+            # On a full disk, a listing must still follow, so that room can be made.
+            with contextlib.suppress(OSError), self._replacing(description) as partial:
+                partial.write_text(self._description)
 
     def names(self) -> set[str]:
         models, names = list(folder.model_folders(self._root)), set[str]()
@@ -68,16 +71,11 @@ class FolderFiles:
         kv, chain = self._cache.read(blocks.block_ids), blocks.chain
         if not blocks.is_intact():
             return None
-        folder.make_private(self._own)
+        folder.check_own(self._own)
         name = folder.run_name(tenant_of(chain.namespace), chain.hashes[blocks.start : blocks.stop])
-        partial = self._own / folder.partial_name()
-        try:
+        with self._replacing(self._own / name) as partial:
             RunFile.of(self._fingerprint, chain, blocks.start, blocks.stop, kv).save(partial)
-            partial.chmod(0o600)
             os.utime(partial, (used_at, used_at))
-            partial.replace(self._own / name)
-        finally:
-            partial.unlink(missing_ok=True)
         return self.describe(f"{self._own.name}/{name}")
 
     def touch(self, run: Run) -> None:
@@ -87,9 +85,18 @@ class FolderFiles:
     def remove(self, run: Run) -> None:
         (self._root / run.name).unlink(missing_ok=True)
 
+    @contextlib.contextmanager
+    def _replacing(self, path: Path) -> Iterator[Path]:
+        partial = self._own / folder.partial_name()
+        try:
+            yield partial
+            partial.chmod(0o600)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
     def _tidy(self, model: Path, partials: list[str], *, is_empty: bool) -> None:
-        """A start removes even young partial files. A sibling that loses one only logs that."""
-        life_s = 0 if self._is_first_listing else PARTIAL_FILE_LIFE_S
+        life_s = LEFTOVER_AGE_S if self._is_first_listing else PARTIAL_FILE_LIFE_S
         for path in map(model.joinpath, partials):
             if time.time() - path.stat().st_ctime >= life_s:
                 path.unlink()

@@ -70,12 +70,16 @@ def list_folder(folder: Path) -> tuple[list[str], list[str]]:
 
 def make_private(folder: Path) -> None:
     """Whoever can write to it can change answers, and whoever can read it sees prompts."""
-    folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+    folder.parent.mkdir(0o700, exist_ok=True)
     folder.mkdir(0o700, exist_ok=True)
-    if not _is_own_folder(folder):
-        raise PermissionError(f"{folder} is a link, or belongs to another user")
+    check_own(folder)
     if folder.stat().st_mode & 0o077:
         folder.chmod(0o700)
+
+
+def check_own(folder: Path) -> None:
+    if not _is_own_folder(folder):
+        raise PermissionError(f"{folder} is a link, or belongs to another user")
 
 
 def _is_own_folder(path: Path) -> bool:

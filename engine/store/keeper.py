@@ -112,13 +112,15 @@ class Keeper:
 
     def shrink(self, size_bytes: float, used_before: float = float("inf")) -> bool:
         """Remove the least recently used runs, as long as they were `used_before` that time."""
+        spared = set[Run]()  # once each: a file with a future time always looks just used
         while self.catalog.size_bytes > size_bytes:
             run = self.catalog.least_recently_used()
             if run is None or run.used_at > used_before:
                 return False
-            found = self._files.describe(run.name)
+            found = None if run in spared else self._files.describe(run.name)
             if found and found.used_at > run.used_at + TIME_TOLERANCE_S:
                 run.used_at = found.used_at  # another keeper has used it
+                spared.add(run)
             else:
                 self.remove(run)
         return True

@@ -22,7 +22,7 @@ from warmkv.engine.store.keeper import Keeper
 KV = TypeVar("KV")
 
 # The limit on reads, counting those under way and those whose KV waits to be placed.
-MAX_READ_BYTES, READ_POOL_SHARE, MIN_READS = 2**30, 0.05, 4
+MAX_READ_BYTES, READ_POOL_SHARE, MIN_READ_RUNS = 2**30, 0.05, 4
 READ_AHEAD_SEQUENCES = 4  # of the waiting ones, which may take half of the reads
 
 
@@ -47,6 +47,10 @@ class _Load(Generic[KV]):
     position: int  # the next block that the sequence lacks
     reads: dict[Piece, Future[KV | None]] = field(default_factory=dict)
 
+    @property
+    def blocks(self) -> int:
+        return sum(len(piece.run.hashes) for piece in self.reads)
+
 
 class Loader(Generic[KV]):
     def __init__(
@@ -55,7 +59,7 @@ class Loader(Generic[KV]):
         self._kv, self._catalog, self.reader, self._prefill = kv, keeper.catalog, reader, prefill
         limits = keeper.limits
         blocks = min(MAX_READ_BYTES // limits.block_bytes, int(READ_POOL_SHARE * kv.num_blocks))
-        self._max_reads = max(MIN_READS, blocks // limits.run_blocks)
+        self._max_blocks = max(MIN_READ_RUNS * limits.run_blocks, blocks)
         self.loads: dict[Sequence, _Load[KV]] = {}
         self.loaded_blocks = 0
 
@@ -66,11 +70,11 @@ class Loader(Generic[KV]):
             self.cancel(sequence)
         progress = [self._fill(sequence) for sequence in loading]
         unfinished = [it.sequence for it in progress if not it.is_done]
-        self._request(unfinished, self._max_reads)
+        self._request(unfinished, self._max_blocks)
         for sequence in ahead:
             if sequence not in self.loads:
                 self.loads[sequence] = _Load(self._kv.match(sequence.chain))
-        self._request(ahead, self._max_reads // 2)
+        self._request(ahead, self._max_blocks // 2)
         return progress
 
     def cancel(self, sequence: Sequence) -> None:
@@ -107,18 +111,17 @@ class Loader(Generic[KV]):
         return Loaded(sequence, position, is_done)
 
     def _request(self, sequences: list[Sequence], limit: int) -> None:
-        """Equal shares, so that a short prefix does not wait for a long one."""
-        if not sequences:
-            return
-        room = limit - sum(len(load.reads) for load in self.loads.values())
-        share = max(1, limit // len(sequences))
+        """Equal shares of `limit` blocks, so that a short prefix does not wait for a long one."""
+        room = limit - sum(load.blocks for load in self.loads.values())
         for sequence in sequences:
             load = self.loads[sequence]
-            count = min(room, share - len(load.reads))
-            if count > 0 and self._pays(sequence, load.position):
-                for piece in islice(self._unread(sequence, load), count):
+            own_room = limit / len(sequences) - load.blocks
+            if min(room, own_room) > 0 and self._pays(sequence, load.position):
+                for piece in self._unread(sequence, load):
                     load.reads[piece] = self.reader.read(piece, sequence.chain)
-                    room -= 1
+                    room, own_room = room - len(piece.run.hashes), own_room - len(piece.run.hashes)
+                    if min(room, own_room) <= 0:
+                        break
 
     def _unread(self, sequence: Sequence, load: _Load[KV]) -> Iterator[Piece]:
         start = next(reversed(load.reads)).stop if load.reads else load.position

@@ -1,11 +1,12 @@
 """Reads and proves files on threads of its own, and measures how long that takes."""
 
+import contextlib
 import math
 import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -21,9 +22,8 @@ from warmkv.engine.worker.kv_cache import KVCache
 T = TypeVar("T")
 
 THREADS = 4
-HUNG_AFTER_S = 2.0  # one file
+HUNG_AFTER_S = 2.0  # in which reads are waiting, and none has ended
 SAMPLE_S = 0.25  # of reading, for a measurement; one slow read alone decides nothing
-SAMPLE_BLOCKS = 256  # before a sample may end amid reads, whose time it has but not their blocks
 MEASUREMENT_LIFE_S = 30.0  # then a store that was too slow is tried again
 ASSUMED_BYTES_PER_S = 2e9
 MAX_HEADER_BYTES = 2**20
@@ -34,43 +34,57 @@ class ReadRate:
 
     def __init__(self, assumed_block_s: float) -> None:
         self._lock = threading.Lock()
-        self._started_at: dict[int, float] = {}  # of the reads under way, by thread
-        self._counted_to = 0.0
-        self._busy_s, self._blocks = 0.0, 0  # of the sample that is being taken
+        self._pending = self._running = 0  # the first counts the queued ones too
+        self._progress_at = self._counted_to = 0.0
+        self._busy_s = self._blocks = 0.0  # of the sample that is being taken
         self._block_s, self._measured_at = assumed_block_s, -math.inf
 
     @property
     def latest_block_s(self) -> float:
-        """However old the measurement is. Infinite while a read hangs."""
+        """However old the measurement is. Infinite while reads hang."""
         with self._lock:
-            oldest = min(self._started_at.values(), default=math.inf)
-        return math.inf if time.monotonic() - oldest > HUNG_AFTER_S else self._block_s
+            is_hung = self._pending and time.monotonic() - self._progress_at > HUNG_AFTER_S
+        return math.inf if is_hung else self._block_s
 
     @property
     def block_s(self) -> float:
         latest, age_s = self.latest_block_s, time.monotonic() - self._measured_at
         return latest if latest == math.inf or age_s < MEASUREMENT_LIFE_S else 0.0
 
-    def begin(self) -> None:
+    def expect(self, read: Future[Any]) -> None:
         with self._lock:
-            self._started_at[threading.get_ident()] = self._count_time()
+            if not self._pending:
+                self._progress_at = time.monotonic()
+            self._pending += 1
+        read.add_done_callback(self._on_done)
 
-    def end(self, blocks: int) -> None:
+    @contextlib.contextmanager
+    def timing(self, blocks: int) -> Iterator[None]:
+        """Reads that overlap share their time. One that is under way counts as half done."""
         with self._lock:
-            now = self._count_time()
-            del self._started_at[threading.get_ident()]
-            self._blocks += blocks
-            if self._busy_s >= SAMPLE_S and (not self._started_at or self._blocks >= SAMPLE_BLOCKS):
-                self._block_s, self._measured_at = self._busy_s / max(self._blocks, 1), now
-                self._busy_s, self._blocks = 0.0, 0
+            self._count(+1, blocks / 2)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._progress_at = now = self._count(-1, blocks / 2)
+                if self._busy_s >= SAMPLE_S:
+                    self._block_s, self._measured_at = self._busy_s / self._blocks, now
+                    self._busy_s = self._blocks = 0.0
 
-    def _count_time(self) -> float:
-        """Reads that overlap share their time."""
+    def _count(self, reads: int, blocks: float) -> float:
         now = time.monotonic()
-        if self._started_at:
-            self._busy_s += now - self._counted_to
-        self._counted_to = now
+        self._busy_s += now - self._counted_to if self._running else 0
+        self._running, self._blocks, self._counted_to = (
+            self._running + reads,
+            self._blocks + blocks,
+            now,
+        )
         return now
+
+    def _on_done(self, _: Future[Any]) -> None:
+        with self._lock:
+            self._pending -= 1
 
 
 class FileReader:
@@ -89,8 +103,12 @@ class FileReader:
         # The loader bounds its reads, and asks for none while one hangs.
         self._reads = queue.SimpleQueue[tuple[Run, Callable[[RunFile], Any], Future[Any]] | None]()
         # Not an executor, whose threads would keep a process with a hung read from ending.
-        for _ in range(THREADS):
-            threading.Thread(target=self._serve, name="warmkv-store-reader", daemon=True).start()
+        self._threads = [
+            threading.Thread(target=self._serve, name="warmkv-store-reader", daemon=True)
+            for _ in range(THREADS)
+        ]
+        for thread in self._threads:
+            thread.start()
 
     @property
     def block_s(self) -> float:
@@ -109,6 +127,7 @@ class FileReader:
     def submit(self, run: Run, use: Callable[[RunFile], T]) -> Future[T | None]:
         """What `use` makes of the file, on a reader's thread. None after any error."""
         future: Future[T | None] = Future()
+        self._rate.expect(future)
         self._reads.put((run, use, future))
         return future
 
@@ -117,8 +136,11 @@ class FileReader:
         return self._cache.upload(file.kv)
 
     def close(self) -> None:
-        for _ in range(THREADS):
+        self._on_error = lambda run, error: None
+        for _ in self._threads:
             self._reads.put(None)
+        for thread in set(self._threads) - {threading.current_thread()}:
+            thread.join(HUNG_AFTER_S / THREADS)
 
     def _serve(self) -> None:
         while read := self._reads.get():
@@ -129,13 +151,12 @@ class FileReader:
         if not future.set_running_or_notify_cancel():
             return
         result = None
-        self._rate.begin()
         try:
-            result = use(self._load(run))
+            with self._rate.timing(len(run.hashes)):
+                result = use(self._load(run))
         except Exception as error:  # also a GPU that has no memory to spare
             self._on_error(run, error)
         finally:
-            self._rate.end(len(run.hashes))
             future.set_result(result)
 
     def _load(self, run: Run) -> RunFile:

@@ -1,5 +1,6 @@
 """The store as a scheduler sees it. Everything here runs on the engine's thread, and is quick."""
 
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from warmkv.engine.store.keeper import BLOCK_AGE_S, Keeper
 from warmkv.engine.store.loader import Loader
 
 Job = Callable[[], object]
+
+FLUSH_DEADLINE_S = 30.0
 
 
 @dataclass(slots=True)
@@ -61,14 +64,15 @@ class KVStore:
     def wait(self, timeout_s: float) -> None:
         wait(self.loader.next_reads(), timeout_s, FIRST_COMPLETED)
 
-    def flush(self) -> None:
+    def flush(self, attempt: Callable[[Job], object] = operator.call) -> None:
         """Write all of the pool that is not stored yet, best first, whatever the budget.
 
         Unlike the rest, this is a job for the keeper's thread. The engine must have stopped.
         """
         used_at = self._clock()
         for chain in self._kv.prefixes(limit=None):
-            self.keeper.save(self._kv.snapshot_cached(chain), used_at, is_exempt=True)
+            blocks = self._kv.snapshot_cached(chain)
+            attempt(partial(self.keeper.save, blocks, used_at, is_exempt=True))
             used_at -= len(chain.hashes) * BLOCK_AGE_S
 
     def _offer(self, lease: Lease, start: int, stop: int, used_at: float) -> None:

@@ -1,28 +1,35 @@
 """A real engine, real files and threads, and what goes wrong with them."""
 
 import errno
+import itertools
 import json
 import logging
 import os
 import random
 import shutil
 import threading
+import weakref
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
 from safetensors import SafetensorError
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
+from tests.support.engines import make_request, run_requests
 from tests.support.models import edit_config, edit_tensors
 from warmkv.cli.main import main
 from warmkv.engine.errors import StartupError
 from warmkv.engine.kv.namespace import cache_namespace
 from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.models.config import read_spec
 from warmkv.engine.settings import EngineSettings
+from warmkv.engine.startup import load_engine
 from warmkv.engine.store import disk, folder, reader, run_file
 from warmkv.engine.store.warm_start import warm_start
+from warmkv.gc_pause import collector_paused
 
 WHOLE = 592  # the tokens in whole blocks of a prompt of 600
 RUN = 256
@@ -104,7 +111,10 @@ def test_equal_hashes_make_no_false_hit(start, new_prompt, monkeypatch):
     assert start().ask(second, namespace=cache_namespace("a", None))[0] == 0
 
 
-def test_what_a_killed_writer_left_is_removed_and_other_files_are_left(start, new_prompt, root):
+def test_what_a_killed_writer_left_is_removed_and_other_files_are_left(
+    start, new_prompt, root, monkeypatch
+):
+    monkeypatch.setattr("warmkv.engine.store.files.LEFTOVER_AGE_S", 0)
     prompt = new_prompt()
     start().ask(prompt)
     first = runs(root)[0]
@@ -241,6 +251,54 @@ def test_a_request_computes_when_reads_hang_and_later_ones_load_again(start, new
     assert server.ask(second) == (WHOLE, colds[1])
 
 
+def test_a_request_computes_when_no_thread_reads_as_after_a_fork(start, new_prompt, monkeypatch):
+    prompt = new_prompt()
+    _, cold = start().ask(prompt)
+    server = start()
+    server.store.reader.close()
+    monkeypatch.setattr(reader, "HUNG_AFTER_S", 0.05)
+    assert server.ask(prompt) == (0, cold)
+
+
+def test_a_file_that_cannot_be_read_is_written_anew(start, new_prompt, root):
+    prompt = new_prompt()
+    start().ask(prompt)
+    server, used_at = start(), runs(root)[0].stat().st_mtime
+    server.store.reader._load = mock.Mock(side_effect=OSError(errno.EIO, "Input/output error"))
+    assert server.ask(prompt)[0] == 0
+    assert server.store.keeper.written_blocks >= 16
+    assert runs(root)[0].stat().st_mtime > used_at
+
+
+def test_files_with_a_future_time_are_removed_too(start, new_prompt, root, monkeypatch):
+    start().ask(new_prompt())
+    for path in runs(root):
+        os.utime(path, (2**32, 2**32))
+    monkeypatch.setattr("warmkv.engine.store.keeper.TIME_TOLERANCE_S", 0)
+    start(kv_store_gb=1e-6)
+    assert not runs(root)
+
+
+def test_a_flush_goes_on_after_an_error_and_then_the_pool_is_freed(model, root, new_prompt):
+    settings = EngineSettings(
+        model=str(model),
+        device="cpu",
+        kv_cache_tokens=2048,
+        kv_store_dir=str(root),
+        kv_store_gb_per_day=0,
+    )
+    with collector_paused():
+        loaded = load_engine(settings, read_spec(settings))
+        run_requests(loaded.engine, [make_request(new_prompt(), max_tokens=1) for _ in range(3)])
+        failures = itertools.chain([OSError], itertools.repeat(mock.DEFAULT))
+        with mock.patch.object(run_file, "save_file", wraps=save_file, side_effect=failures):
+            loaded.store.flush_and_close()
+        assert len(runs(root)) == 2 * 3
+        store = weakref.ref(loaded.store)
+        del loaded, failures
+        assert store() is None
+
+
 def test_writes_that_hang_cost_no_request_and_their_queue_is_bounded(
     start, new_prompt, monkeypatch
 ):
@@ -257,18 +315,14 @@ def test_writes_that_hang_cost_no_request_and_their_queue_is_bounded(
 def test_the_read_rate_is_measured_over_overlapping_reads_and_a_slow_one_is_tried_again(
     monkeypatch,
 ):
-    now, thread = 0.0, 0
+    now = 0.0
     monkeypatch.setattr(reader, "time", type("time", (), {"monotonic": lambda: now}))
     rate = reader.ReadRate(assumed_block_s=0.001)
     assert (rate.block_s, rate.latest_block_s) == (0, 0.001)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(threading, "get_ident", lambda: thread)
-        for thread in (1, 2):  # noqa: B007
-            rate.begin()
-        now = 0.8
-        for thread in (1, 2):  # noqa: B007
-            rate.end(blocks=4)
-    assert rate.block_s == pytest.approx(0.1)
+    with rate.timing(blocks=8):
+        with rate.timing(blocks=4):
+            now = 0.8
+        assert rate.block_s == pytest.approx(0.1)  # the first to end already decides
     now += reader.MEASUREMENT_LIFE_S + 1
     assert (rate.block_s, rate.latest_block_s) == (0, pytest.approx(0.1))
 

@@ -210,6 +210,14 @@ def test_a_tight_budget_is_kept_for_prefixes_seen_before_and_a_flush_ignores_it(
     assert [driver.holds(it) for it in (once, late)] == [6, 6]
 
 
+def test_a_preemption_is_no_sighting():
+    driver, prompts = Stored(pool=8), [prompt_of(2) for _ in range(3)]
+    driver.scheduler.reuse = reuse = ReuseTracker(driver.kv, driver.store.folder.clock)
+    driver.finish(*(driver.add(prompt, max_tokens=20) for prompt in prompts))
+    assert driver.scheduler.preemptions
+    assert {reuse._history.outlook(TokenChain(it, B).hashes).classes[0] for it in prompts} == {1}
+
+
 def test_an_ingresss_outlook_counts_as_having_been_seen():
     driver, prompt = Stored(blocks_per_day=16), prompt_of(3)
     driver.serve(prompt, outlook=Outlook(bytes([1, 1, 1, 0]), NO_DENSITIES))

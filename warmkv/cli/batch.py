@@ -101,7 +101,6 @@ async def _run(settings: ApiSettings, requests: TextIO, target: Path, total: int
             at_once = 2 * engine.scheduler.max_sequences  # so that a free slot is taken at once
             await BatchRunner(model, fleet).run(_lines(requests), write, at_once=at_once)
     finally:
-        fleet.engine.loop.close()
-        if loaded.store:
+        if fleet.engine.loop.close() and loaded.store:
             loaded.store.flush_and_close()
     return tally

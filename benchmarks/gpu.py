@@ -13,7 +13,7 @@ import time
 import traceback
 import uuid
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -22,13 +22,14 @@ from torch import Tensor
 from warmkv.engine.defaults import resolve
 from warmkv.engine.engine import Engine
 from warmkv.engine.models.checkpoint import Checkpoint
-from warmkv.engine.models.spec import ModelSpec
+from warmkv.engine.models.spec import ModelSpec, Rope
 from warmkv.engine.scheduler.request import Request, Update
 from warmkv.engine.scheduler.sampling_params import SamplingParams
 from warmkv.engine.settings import EngineSettings
 from warmkv.engine.startup import LoadedEngine, load_engine
 from warmkv.engine.worker import devices
 from warmkv.kernels.cuda.backend import CudaKernels
+from warmkv.kernels.interface import Projection
 from warmkv.kernels.weights import Quantized, Weight
 
 LLAMA = ModelSpec(
@@ -44,7 +45,7 @@ LLAMA = ModelSpec(
     kv_heads=8,
     head_size=128,
     norm_epsilon=1e-5,
-    rope_theta=5e5,
+    rope=Rope(5e5, 128),
     tied_embeddings=False,
 )
 QWEN = dataclasses.replace(
@@ -57,7 +58,7 @@ QWEN = dataclasses.replace(
     intermediate_size=3072,
     query_heads=16,
     tied_embeddings=True,
-    qk_norm=True,
+    qk_norm="head",
 )
 
 
@@ -97,7 +98,7 @@ class RandomWeights:
     def vector(self, name: str, size: int) -> Tensor:
         return torch.ones(size)
 
-    def matrix(self, outputs: dict[str, int], inputs: int) -> Weight:
+    def matrix(self, outputs: dict[str, int], inputs: int, *, is_precise: bool = False) -> Weight:
         shape, device = (sum(outputs.values()), inputs), devices.CUDA
         in_layer = next(iter(outputs)).startswith("model.layers.")
         if in_layer:
@@ -111,6 +112,16 @@ class RandomWeights:
         zeros = torch.full(groups, 2**self._bits // 2, dtype=torch.uint8, device=device)
         self.step_bytes += scales.nbytes + zeros.nbytes
         return Quantized(codes, scales, zeros, self._bits, GROUP_SIZE)
+
+    def stacked_experts(
+        self, module: str, shape: tuple[int, int, int], *, has_bias: bool
+    ) -> Iterator[Projection]:
+        count, outputs, inputs = shape
+        for _ in range(count):
+            yield self.matrix({module: outputs}, inputs), torch.zeros(outputs) if has_bias else None
+
+    def finish(self) -> None:
+        pass
 
 
 class SwitchableKernels(CudaKernels):

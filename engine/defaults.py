@@ -28,7 +28,7 @@ _MEMORY_FILES = [  # in cgroup v2 and in v1: the limit, the usage, and the field
 ]
 
 FLASH_ATTN_BLOCK_SIZE = 256  # its block size must be a multiple of this
-MAX_HEAD_SIZE = {"cpu": 256, "cuda": 128}
+MAX_HEAD_SIZE = 256
 
 
 def resolve(settings: S, spec: ModelSpec, device: Literal["cpu", "cuda"]) -> S:
@@ -39,10 +39,9 @@ def resolve(settings: S, spec: ModelSpec, device: Literal["cpu", "cuda"]) -> S:
             f"but the model's limit is {spec.context_limit}."
         )
     for name, model in (("model", spec), ("draft model", spec.draft)):
-        if model and model.head_size > MAX_HEAD_SIZE[device]:
+        if model and model.head_size > MAX_HEAD_SIZE:
             raise StartupError(
-                f"The {name}'s head size is {model.head_size}; "
-                f"on {device} the limit is {MAX_HEAD_SIZE[device]}."
+                f"The {name}'s head size is {model.head_size}; the limit is {MAX_HEAD_SIZE}."
             )
     if spec.packing and settings.quantization:  # published codes keep 16-bit activations
         settings = dataclasses.replace(settings, quantization="int8")
@@ -62,9 +61,9 @@ def _resolve_gpu(settings: S, spec: ModelSpec) -> S:
     chosen: dict[str, Any] = {"dtype": settings.dtype}
     if settings.dtype == "auto":
         chosen["dtype"] = "float16" if spec.dtype == "float16" else "bfloat16"
-    if settings.kv_cache_dtype not in ("auto", chosen["dtype"]):
+    if settings.kv_cache_dtype not in ("auto", "int8", chosen["dtype"]):
         raise StartupError(
-            f"On a GPU the KV pool has the precision of 'dtype', here {chosen['dtype']}, "
+            f"On a GPU the KV pool has the precision of 'dtype', here {chosen['dtype']}, or int8, "
             f"so 'kv_cache_dtype' cannot be {settings.kv_cache_dtype}."
         )
     backend, obstacle = settings.attention_backend, _flash_attn_obstacle(settings, spec)
@@ -83,6 +82,10 @@ def _flash_attn_obstacle(settings: EngineSettings, spec: ModelSpec) -> str | Non
         return "cannot give 'exact' answers"
     if (settings.block_size or 0) % FLASH_ATTN_BLOCK_SIZE:
         return f"needs a 'block_size' of {FLASH_ATTN_BLOCK_SIZE} or more"
+    if settings.kv_cache_dtype == "int8":
+        return "cannot read a 'kv_cache_dtype' of int8"
+    if any(model and model.has_sinks for model in (spec, spec.draft)):
+        return "has no attention sinks"
     if spec.head_size % 8:
         return f"needs a head size that is a multiple of 8, not {spec.head_size}"
     return None

@@ -117,10 +117,10 @@ class EngineSettings(Settings):
         at_least=0.001,
         at_most=1,
     )
-    kv_cache_dtype: Literal["auto", "float16", "float32"] = setting(
+    kv_cache_dtype: Literal["auto", "float16", "float32", "int8"] = setting(
         "auto",
         "Precision of the KV pool. auto is dtype on a GPU. On a CPU it is 16-bit integers, or "
-        "float16 under float32 arithmetic.",
+        "float16 under float32 arithmetic. int8 nearly doubles the pool.",
     )
     block_size: int | None = setting(
         None,

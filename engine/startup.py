@@ -9,14 +9,15 @@ from importlib import import_module
 import torch
 from xxhash import xxh3_64_hexdigest
 
-from warmkv.engine.defaults import context_length, resolve
+from warmkv.engine.defaults import available_cores, context_length, resolve
 from warmkv.engine.engine import Engine
 from warmkv.engine.errors import StartupError
 from warmkv.engine.kv.eviction import eviction_policy
 from warmkv.engine.kv.fingerprint import Fingerprint, kernel_version
 from warmkv.engine.kv.manager import KVCacheManager
-from warmkv.engine.models.decoder import Decoder, rotation_table
-from warmkv.engine.models.loader import CheckpointWeights, WeightSource
+from warmkv.engine.models.decoder import Decoder
+from warmkv.engine.models.layers import rotation_table
+from warmkv.engine.models.loader import CheckpointWeights, WeightSource, on_all_cores
 from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.scheduler.request import TokenLimits
 from warmkv.engine.scheduler.reuse_tracker import ReuseTracker
@@ -48,13 +49,15 @@ class LoadedEngine:
     def fingerprint(self) -> Fingerprint:
         """Slow for a model in a folder, whose weights it reads through."""
         versions = (f"{name} {import_module(name).__version__}" for name in self.device.libraries)
+        ropes = dict.fromkeys(map(self.spec.rope_of, range(self.spec.layers)))
+        tables = (rotation_table(rope, 4096) for rope in ropes)
         return Fingerprint(
             model=self.spec,
             weights=self.spec.checkpoint.weights_version(),
             quantization=self.settings.quantization,
             kv_format=repr(self.cache.format),
             arithmetic=self.device.arithmetic,
-            rotation=xxh3_64_hexdigest(rotation_table(self.spec, 4096).numpy().tobytes()),
+            rotation=xxh3_64_hexdigest(b"".join(table.numpy().tobytes() for table in tables)),
             libraries=", ".join(versions),
             kernels=kernel_version(),
         )
@@ -108,10 +111,11 @@ def _load(
     if settings.enable_speculation:  # even a batch of one has room for a whole draft
         rows = min(max(sequences, 1 + MAX_DRAFT_TOKENS), step_tokens)
     longest = min(settings.max_model_len or settings.kv_cache_tokens or 2**31, spec.context_limit)
-    decoders = [Decoder(spec, weights, device.kernels, step_tokens, longest)]
-    if spec.draft and settings.enable_speculation:
-        weights = CheckpointWeights(spec.draft, settings)
-        decoders.append(Decoder(spec.draft, weights, device.kernels, step_tokens, longest))
+    with on_all_cores(settings.threads or available_cores()):
+        decoders = [Decoder(spec, weights, device.kernels, step_tokens, longest)]
+        if spec.draft and settings.enable_speculation:
+            weights = CheckpointWeights(spec.draft, settings)
+            decoders.append(Decoder(spec.draft, weights, device.kernels, step_tokens, longest))
     device.check_kernels(spec, block_size)
     forms = [_cache_format(decoder, device, block_size) for decoder in decoders]
 

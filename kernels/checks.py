@@ -3,19 +3,31 @@
 A case builds the same seeded input for whichever kernels it is given, and returns their outputs.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from warmkv.kernels.interface import Heads, Kernels
+from warmkv.kernels.interface import (
+    Activation,
+    Batch,
+    Heads,
+    Kernels,
+    KVBlocks,
+    Norm,
+    Projection,
+    Rotation,
+    Routing,
+    Scoring,
+)
 from warmkv.kernels.reference import ReferenceKernels
 from warmkv.kernels.weights import Quantized, Weight, WeightFormat
 
 Case = Callable[[Kernels], list[Tensor]]
 
 OUTPUTS, INPUTS = 160, 640
+WINDOW = 70
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,24 @@ class Shapes:
     block_size: int
     windowed: bool = False
     qk_norm: bool = False
+    rotated: int | None = None  # elements of a head; None: all
+    soft_caps: bool = False
+    sinks: bool = False
+    branch_norms: bool = False
+    activation: Activation = Activation.SILU
+    routing: Routing = Routing(2)  # noqa: RUF009
+
+    def scoring(self, kernels: Kernels) -> Scoring:
+        sinks = 3 * random_rows(kernels, 5, 1, self.heads.query)[0].float() if self.sinks else None
+        return Scoring(0.9 / self.heads.size**0.5, 3.0 if self.soft_caps else None, sinks)
+
+    def rotation(self, kernels: Kernels, positions: int) -> Rotation:
+        size = self.heads.size
+        table = 0.7 * random_rows(
+            kernels, 3, positions, size if self.rotated is None else self.rotated
+        )
+        norms = [random_norm(kernels, seed, size) for seed in range(2 * self.qk_norm)]
+        return Rotation(table.float(), *norms)
 
 
 def first_fault(
@@ -75,15 +105,91 @@ def lookup_case(kernels: Kernels, form: WeightFormat, inputs: int = INPUTS) -> l
     return [out]
 
 
-def gate_case(kernels: Kernels, form: WeightFormat, outputs: int = OUTPUTS) -> list[Tensor]:
-    linear = kernels.gated_linear(random_weight(form, 2 * outputs, INPUTS, kernels.dtype))
+def gate_case(
+    kernels: Kernels,
+    form: WeightFormat,
+    outputs: int = OUTPUTS,
+    activation: Activation = Activation.SILU,
+) -> list[Tensor]:
+    weight = random_weight(form, 2 * outputs, INPUTS, kernels.dtype)
     out = random_rows(kernels, 1, 3, outputs)
-    linear.multiply(out, random_rows(kernels, 2, 3, INPUTS))
+    kernels.gated_linear(weight, None, activation).multiply(
+        out, 4 * random_rows(kernels, 2, 3, INPUTS)
+    )
     return [out]
 
 
-def random_weight(form: WeightFormat, outputs: int, inputs: int, dtype: torch.dtype) -> Weight:
-    generator = torch.Generator().manual_seed(0)
+def experts_case(
+    kernels: Kernels,
+    form: WeightFormat,
+    shapes: Shapes,
+    tokens: int,
+    width: int = 160,
+    inner: int = 96,
+) -> list[Tensor]:
+    """With two more experts than a token takes. The router ties the last with the first."""
+    count = shapes.routing.top_k + 2
+
+    def projections(outputs: int, inputs: int) -> Iterator[Projection]:
+        for seed, bias in enumerate(random_rows(kernels, 1, count, outputs).cpu()):
+            weight = random_weight(form, outputs, inputs, kernels.dtype, seed)
+            yield weight, bias if form.has_bias else None
+
+    router = random_rows(kernels, 0, count, width).cpu() / 16
+    router[-1] = router[0]
+    gate_ups, downs = projections(2 * inner, width), projections(width, inner)
+    experts = kernels.experts((router, None), gate_ups, downs, shapes.routing, shapes.activation)
+    x = random_rows(kernels, 2, tokens, width)
+    experts.multiply(x, x)
+    return [x]
+
+
+def cache_case(
+    kernels: Kernels,
+    shapes: Shapes,
+    kv_dtype: torch.dtype,
+    *,
+    context: int,
+    steps: Iterable[int],
+    is_8_bit: bool,
+) -> list[Tensor]:
+    """Store a prompt, then attend with so many of its last tokens in each of `steps`.
+
+    For an 8-bit cache, keys and values are such that it holds them without loss.
+    """
+    heads, count = shapes.heads, -(-context // shapes.block_size)
+    dtype = kernels.dtype if isinstance(kernels, ReferenceKernels) else kv_dtype
+    layouts = kernels.block_shapes(heads, shapes.block_size, dtype)
+    keys, values = (torch.empty(count, *it, dtype=dtype, device=kernels.device) for it in layouts)
+    blocks = KVBlocks(keys, values, shapes.block_size)
+
+    def last(tokens: int) -> Batch:
+        zeros = indices(kernels, [0] * tokens)
+        positions = indices(kernels, list(range(context - tokens, context)))
+        table = indices(kernels, list(reversed(range(count))))[None]
+        return Batch(zeros, positions, zeros, indices(kernels, [0, tokens]), table, tokens)
+
+    qkv = random_rows(kernels, 0, context, (heads.query + 2 * heads.kv) * heads.size)
+    if is_8_bit:
+        shapes, by_head = replace(shapes, rotated=0, qk_norm=False), qkv.view(-1, heads.size)
+        units = torch.exp2(-5 - (by_head[:, :1] > 0).to(qkv.dtype))
+        by_head.mul_(40).round_().clamp_(-127, 127)[:, 1] = 127
+        by_head *= units
+    kernels.rotate_and_store(qkv, heads, shapes.rotation(kernels, context), blocks, last(context))
+    outputs = []
+    for window in (None, WINDOW) if shapes.windowed else (None,):
+        for tokens in steps:
+            outputs.append(out := qkv.new_zeros(tokens, heads.query * heads.size))
+            kernels.attend(
+                out, qkv[-tokens:], heads, blocks, last(tokens), window, shapes.scoring(kernels)
+            )
+    return outputs
+
+
+def random_weight(
+    form: WeightFormat, outputs: int, inputs: int, dtype: torch.dtype, seed: int = 0
+) -> Weight:
+    generator = torch.Generator().manual_seed(seed)
     if form.scale_dtype is None:
         weight = torch.randn(outputs, inputs, generator=generator).div(inputs**0.5).to(dtype)
         return weight.to(form.dense_dtype or dtype)
@@ -92,9 +198,24 @@ def random_weight(form: WeightFormat, outputs: int, inputs: int, dtype: torch.dt
         torch.randint(2**form.bits, (outputs, width), generator=generator, dtype=torch.uint8)
         for width in (inputs, groups)
     )
+    if form.encoding == "e4m3":
+        values = 90 * torch.randn(outputs, inputs, generator=generator)
+        codes = values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
     scales = (1 + torch.rand(outputs, groups, generator=generator)) / 2**form.bits / inputs**0.5
-    scales = scales.to(form.scale_dtype)
-    return Quantized(codes, scales, zeros, form.bits, form.group_size, form.allows_int8_inputs)
+    return Quantized(
+        codes,
+        scales.to(form.scale_dtype),
+        zeros if form.encoding == "int" else None,
+        form.bits,
+        form.group_size,
+        form.allows_int8_inputs,
+        form.encoding,
+        torch.randperm(inputs, generator=generator).int() if form.is_reordered else None,
+    )
+
+
+def random_norm(kernels: Kernels, seed: int, size: int) -> Norm:
+    return Norm(1 + 0.3 * random_rows(kernels, 10 + seed, 1, size)[0].float(), 1e-2)
 
 
 def random_rows(kernels: Kernels, seed: int, rows: int, columns: int) -> Tensor:

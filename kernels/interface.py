@@ -2,10 +2,11 @@
 
 Kernels write into tensors that the caller owns, so that a step allocates nothing and can be
 recorded. Activations are contiguous `[tokens, features]` in `Kernels.dtype`; logits are float32;
-indices are int32. Sums are float32.
+indices are int32. Sums are float32, and so are norms' weights.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
@@ -16,6 +17,7 @@ from torch import Tensor
 from warmkv.kernels.weights import Weight
 
 BlockShapes = tuple[tuple[int, ...], tuple[int, ...]]  # of one block of keys, and of one of values
+Projection = tuple[Weight, Tensor | None]  # a matrix, and its bias
 
 
 class Heads(NamedTuple):
@@ -51,12 +53,54 @@ class Norm(NamedTuple):
     epsilon: float
 
 
-class Rotation(NamedTuple):
-    """Rotary embedding of a head's first half against its second, after an optional RMSNorm."""
+class Branch(NamedTuple):
+    """What happens to the output of attention, or of an MLP, as it joins the residual."""
 
-    table: Tensor  # [positions, head size] float32: a row's cosines, then its sines
+    scale: float = 1.0
+    norm: Norm | None = None  # before the scale
+
+
+class Rotation(NamedTuple):
+    """Rotary embedding of a head's first elements, half against half, after an optional RMSNorm."""
+
+    table: Tensor  # [positions, rotated elements] float32: a row's cosines, then its sines
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+
+
+class Scoring(NamedTuple):
+    """From the dot products of queries and keys to the input of the softmax."""
+
+    scale: float | None = None  # None: one over the root of the head size
+    soft_cap: float | None = None  # then a score becomes `cap * tanh(score / cap)`
+    sinks: Tensor | None = None  # [query heads] float32: the score of one more key, with no value
+
+    def scale_for(self, head_size: int) -> float:
+        return self.scale or 1 / math.sqrt(head_size)
+
+
+PLAIN_BRANCH, PLAIN_SCORING = Branch(), Scoring()
+
+
+class Activation(IntEnum):
+    """How an MLP's gate and up projections combine."""
+
+    SILU = 1  # silu(gate) * up
+    GELU = 2  # the same with GELU, in its tanh approximation
+    CLAMPED_SWIGLU = 3  # gate * sigmoid(ALPHA * gate) * (up + 1), with gate and |up| at most LIMIT
+
+
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+# GELU is `x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))`.
+GELU_LINEAR = math.sqrt(8 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+
+
+class Routing(NamedTuple):
+    """A token goes to the experts with the greatest logits, and among equals to the first."""
+
+    top_k: int
+    renormalizes: bool = True  # the softmax that weighs them is over those alone, not over all
 
 
 class Control(IntEnum):
@@ -81,7 +125,12 @@ class Linear(Protocol):
 
 class GatedLinear(Protocol):
     def multiply(self, out: Tensor, x: Tensor) -> None:
-        """`out = silu(gate(x)) * up(x)`."""
+        """`out = activation(gate(x), up(x))`."""
+
+
+class Mlp(Protocol):
+    def multiply(self, out: Tensor, x: Tensor) -> None:
+        """`out` may be `x`."""
 
 
 class Kernels(Protocol):
@@ -90,13 +139,28 @@ class Kernels(Protocol):
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of activations and of norm weights."""
+        """Of activations."""
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         """Copy a weight from the host. No reference to the arguments is kept."""
 
-    def gated_linear(self, gate_up: Weight, bias: Tensor | None = None) -> GatedLinear:
+    def gated_linear(
+        self, gate_up: Weight, bias: Tensor | None = None, activation: Activation = Activation.SILU
+    ) -> GatedLinear:
         """Like `linear`, for the gate's rows followed by as many of the up projection."""
+
+    def experts(
+        self,
+        router: Projection,
+        gate_ups: Iterable[Projection],
+        downs: Iterable[Projection],
+        routing: Routing,
+        activation: Activation,
+    ) -> Mlp:
+        """A mixture of experts, one for each output of the router. They share a format.
+
+        Only the chosen experts are read. A token's results add in the order of their logits.
+        """
 
     def block_shapes(self, heads: Heads, block_size: int, dtype: torch.dtype) -> BlockShapes:
         """The layout of a pool whose tensors have this dtype."""
@@ -104,8 +168,18 @@ class Kernels(Protocol):
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Memory for blocks, with any contents."""
 
-    def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
-        """`residual += delta`, then `out = rms_norm(residual)`. `out` may be `delta`."""
+    def add_norm(
+        self,
+        out: Tensor,
+        residual: Tensor,
+        delta: Tensor | None,
+        norm: Norm | None,
+        branch: Branch = PLAIN_BRANCH,
+    ) -> None:
+        """`residual += branch(delta)`, then `out = norm(residual)`. `out` may be `delta`."""
+
+    def normalize(self, x: Tensor, norm: Norm) -> None:
+        """In place. `x` may be some columns of a wider tensor."""
 
     def rotate_and_store(
         self, qkv: Tensor, heads: Heads, rotation: Rotation, kv: KVBlocks, batch: Batch
@@ -113,9 +187,19 @@ class Kernels(Protocol):
         """Rotate queries in place, and write the rotated keys and the values to their blocks."""
 
     def attend(
-        self, out: Tensor, qkv: Tensor, heads: Heads, kv: KVBlocks, batch: Batch, window: int | None
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        heads: Heads,
+        kv: KVBlocks,
+        batch: Batch,
+        window: int | None,
+        scoring: Scoring = PLAIN_SCORING,
     ) -> None:
         """Causal attention of the queries in `qkv`, each over its last `window` keys or all."""
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """`logits = cap * tanh(logits / cap)`."""
 
     def sample(self, tokens: Tensor, logits: Tensor, controls: Tensor) -> None:
         """Draw a token from each row; `len(row)`, which is no token, where that is impossible.

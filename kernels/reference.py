@@ -1,13 +1,29 @@
 """Every kernel in plain torch: slow, and the standard against which the others are checked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warmkv.kernels.interface import Batch, BlockShapes, Heads, KVBlocks, Norm, Rotation
+from warmkv.kernels.interface import (
+    PLAIN_BRANCH,
+    PLAIN_SCORING,
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
+    Activation,
+    Batch,
+    BlockShapes,
+    Branch,
+    Heads,
+    KVBlocks,
+    Norm,
+    Projection,
+    Rotation,
+    Routing,
+    Scoring,
+)
 from warmkv.kernels.weights import Quantized, Weight
 
 
@@ -17,17 +33,48 @@ class ReferenceLinear:
         self.weight = dense.to(device, torch.float32, copy=True)
         self.bias = None if bias is None else bias.to(device, torch.float32, copy=True)
 
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(x.float(), self.weight, self.bias)
+
     def multiply(self, out: Tensor, x: Tensor) -> None:
-        out.copy_(functional.linear(x.float(), self.weight, self.bias))
+        out.copy_(self(x))
 
     def lookup(self, out: Tensor, token_ids: Tensor) -> None:
         out.copy_(self.weight[token_ids])
 
 
-class ReferenceGatedLinear(ReferenceLinear):
+@dataclass(frozen=True)
+class ReferenceGatedLinear:
+    gate_up: ReferenceLinear
+    activation: Activation
+
+    def __call__(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up(x).chunk(2, dim=-1)
+        if self.activation is Activation.SILU:
+            return functional.silu(gate) * up
+        if self.activation is Activation.GELU:
+            return functional.gelu(gate, approximate="tanh") * up
+        gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+        return gate * torch.sigmoid(SWIGLU_ALPHA * gate) * (up + 1)
+
     def multiply(self, out: Tensor, x: Tensor) -> None:
-        gate, up = functional.linear(x.float(), self.weight, self.bias).chunk(2, dim=1)
-        out.copy_(functional.silu(gate) * up)
+        out.copy_(self(x))
+
+
+@dataclass(frozen=True)
+class ReferenceExperts:
+    router: ReferenceLinear
+    gate_ups: list[ReferenceGatedLinear]
+    downs: list[ReferenceLinear]
+    routing: Routing
+
+    def multiply(self, out: Tensor, x: Tensor) -> None:
+        top_k, renormalizes = self.routing
+        for token, row in enumerate(x):
+            logits, experts = self.router(row).sort(descending=True, stable=True)
+            weights = (logits[:top_k] if renormalizes else logits).softmax(dim=0)[:top_k]
+            results = [self.downs[it](self.gate_ups[it](row)) for it in experts[:top_k].tolist()]
+            out[token] = weights @ torch.stack(results)
 
 
 @dataclass(frozen=True)
@@ -38,8 +85,23 @@ class ReferenceKernels:
     def linear(self, weight: Weight, bias: Tensor | None = None) -> ReferenceLinear:
         return ReferenceLinear(weight, bias, self.device)
 
-    def gated_linear(self, gate_up: Weight, bias: Tensor | None = None) -> ReferenceGatedLinear:
-        return ReferenceGatedLinear(gate_up, bias, self.device)
+    def gated_linear(
+        self, gate_up: Weight, bias: Tensor | None = None, activation: Activation = Activation.SILU
+    ) -> ReferenceGatedLinear:
+        return ReferenceGatedLinear(self.linear(gate_up, bias), activation)
+
+    def experts(
+        self,
+        router: Projection,
+        gate_ups: Iterable[Projection],
+        downs: Iterable[Projection],
+        routing: Routing,
+        activation: Activation,
+    ) -> ReferenceExperts:
+        gated = [self.gated_linear(*it, activation) for it in gate_ups]
+        return ReferenceExperts(
+            self.linear(*router), gated, [self.linear(*it) for it in downs], routing
+        )
 
     def block_shapes(self, heads: Heads, block_size: int, dtype: torch.dtype) -> BlockShapes:
         return (block_size, heads.kv, heads.size), (block_size, heads.kv, heads.size)
@@ -47,10 +109,20 @@ class ReferenceKernels:
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
+    def add_norm(
+        self,
+        out: Tensor,
+        residual: Tensor,
+        delta: Tensor | None,
+        norm: Norm | None,
+        branch: Branch = PLAIN_BRANCH,
+    ) -> None:
         if delta is not None:
-            residual += delta
+            residual += _rms_norm(delta.float(), branch.norm) * branch.scale
         out.copy_(_rms_norm(residual.float(), norm))
+
+    def normalize(self, x: Tensor, norm: Norm) -> None:
+        x.copy_(_rms_norm(x.float(), norm))
 
     def rotate_and_store(
         self, qkv: Tensor, heads: Heads, rotation: Rotation, kv: KVBlocks, batch: Batch
@@ -64,7 +136,14 @@ class ReferenceKernels:
         kv.values[block, slot] = value.to(kv.values.dtype)
 
     def attend(
-        self, out: Tensor, qkv: Tensor, heads: Heads, kv: KVBlocks, batch: Batch, window: int | None
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        heads: Heads,
+        kv: KVBlocks,
+        batch: Batch,
+        window: int | None,
+        scoring: Scoring = PLAIN_SCORING,
     ) -> None:
         queries = _split(qkv, heads)[0].float()
         starts = batch.query_starts.tolist()
@@ -75,11 +154,20 @@ class ReferenceKernels:
                 cache[block, slot].float().repeat_interleave(heads.query // heads.kv, dim=1)
                 for cache in (kv.keys, kv.values)
             )
-            scores = torch.einsum("qhd,khd->hqk", queries[start:stop], keys) * heads.size**-0.5
+            scores = torch.einsum("qhd,khd->hqk", queries[start:stop], keys)
+            scores *= scoring.scale_for(heads.size)
+            if scoring.soft_cap:
+                self.soft_cap(scores, scoring.soft_cap)
             distance = batch.positions[start:stop, None] - context
-            hidden = (distance < 0) | (distance >= (window or len(context)))
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=-1)
+            scores.masked_fill_((distance < 0) | (distance >= (window or len(context))), -torch.inf)
+            if scoring.sinks is not None:
+                sinks = scoring.sinks[:, None, None].expand(-1, stop - start, 1)
+                scores = torch.cat([scores, sinks], dim=-1)
+            weights = scores.softmax(dim=-1)[..., : len(context)]
             out[start:stop] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        logits.div_(cap).tanh_().mul_(cap)
 
     def sample(self, tokens: Tensor, logits: Tensor, controls: Tensor) -> None:
         for row, settings in enumerate(controls.tolist()):
@@ -100,14 +188,17 @@ def _split(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
     return qkv.view(len(qkv), -1, heads.size).tensor_split([heads.query, -heads.kv], dim=1)
 
 
-def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+def _rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
     return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.epsilon) * norm.weight
 
 
 def _rotate(x: Tensor, angles: Tensor, norm: Norm | None) -> Tensor:
-    first, second = (_rms_norm(x.float(), norm) if norm else x.float()).chunk(2, dim=-1)
-    cos, sin = angles.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    cos, sin = angles.tensor_split(2, dim=-1)
+    half = cos.shape[-1]
+    first, second, rest = _rms_norm(x.float(), norm).tensor_split([half, 2 * half], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
 def _sample_row(

@@ -161,7 +161,7 @@ class Replica:
             if self._early_hand_off:
                 await self._early_hand_off
             await self._hand_off()
-            if self._store and await asyncio.to_thread(self.engine.loop.close):
+            if self._store is not None and await asyncio.to_thread(self.engine.loop.close):
                 await asyncio.to_thread(self._store.flush_and_close)
 
     async def _keep_checking_health(self) -> None:

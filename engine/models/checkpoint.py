@@ -28,6 +28,7 @@ _DESCRIPTION = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
+    "chat_template.json",
     "merges.txt",
     "*.jinja",
     "tokenizer.model",
@@ -130,12 +131,17 @@ class Checkpoint:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_hook=_special_float)
     except (OSError, ValueError) as error:
         raise StartupError(f"{path} cannot be read as JSON: {error}") from error
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object.")
     return content
+
+
+def _special_float(fields: dict[str, Any]) -> Any:
+    """As transformers writes infinity."""
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
 def _weight_names(folder: Path) -> list[str]:

@@ -1,6 +1,6 @@
 """Reads a checkpoint's config into a `ModelSpec`, and refuses what the decoder cannot run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,39 +8,16 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from warmkv.engine.errors import StartupError
 from warmkv.engine.models.checkpoint import Checkpoint, read_json
+from warmkv.engine.models.families import FAMILIES, WRAPPERS
+from warmkv.engine.models.families.family import Family
 from warmkv.engine.models.options import require, unsupported
-from warmkv.engine.models.rope import read_scaling
+from warmkv.engine.models.rope import Scaling, read_scaling
 from warmkv.engine.models.spec import ModelSpec, Packing
 from warmkv.engine.settings import EngineSettings
 
-_QKV = ("q_proj", "k_proj", "v_proj")
-_BIAS_OPTIONS = {
-    "attention_bias": (*_QKV, "o_proj"),
-    "mlp_bias": ("gate_proj", "up_proj", "down_proj"),
-}
-
-
-@dataclass(frozen=True)
-class Family:
-    """What a `model_type` implies beyond the sizes in its config."""
-
-    architecture: str
-    bias_options: tuple[str, ...] = ()  # the keys of `_BIAS_OPTIONS` that it obeys
-    always_biased: tuple[str, ...] = ()
-    qk_norm: bool = False
-    has_windows: bool = True
-
-
-FAMILIES = {
-    "llama": Family("LlamaForCausalLM", ("attention_bias", "mlp_bias"), has_windows=False),
-    "mistral": Family("MistralForCausalLM"),
-    "ministral": Family("MinistralForCausalLM"),
-    "qwen2": Family("Qwen2ForCausalLM", always_biased=_QKV),
-    "qwen3": Family("Qwen3ForCausalLM", ("attention_bias",), qk_norm=True),
-}
-
 # Options that alter the forward pass, with the values at which it is ours. Relatives of these
-# families are published under the same `model_type`, with such options added.
+# families are published under the same `model_type`, with such options added. A family lists those
+# that it implements.
 _OFF: tuple[Any, ...] = (None, False, {}, [])
 _OPTIONS: dict[str, tuple[Any, ...]] = {
     "hidden_act": (None, "silu", "swish"),
@@ -56,7 +33,12 @@ _OPTIONS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["interleaved_sliding_window", "sliding_window_pattern"], _OFF),
     **dict.fromkeys(["num_experts", "num_local_experts", "per_layer_config"], _OFF),
     **dict.fromkeys(["compression_config", "quantization", "use_bidirectional_attention"], _OFF),
+    **dict.fromkeys(["attention_bias", "mlp_bias", "sliding_window"], _OFF),
+    **dict.fromkeys(["qk_norm", "use_qk_norm", "qk_layernorm"], _OFF),
+    "partial_rotary_factor": (None, 1),
 }
+_LAYER_TYPES = ("full_attention", "sliding_attention")
+_INHERITED = ("dtype", "torch_dtype", "eos_token_id", "quantization_config")
 _SIZES = (
     "vocab_size",
     "max_position_embeddings",
@@ -68,11 +50,11 @@ _SIZES = (
 
 
 def read_spec(settings: EngineSettings) -> ModelSpec:
-    spec = _read(Checkpoint.find(settings.model, settings.revision))
+    spec = _read(Checkpoint.find(settings.model, settings.revision), settings.max_model_len)
     if settings.draft_model is None or settings.enable_speculation is False:
         return spec
     try:
-        draft = _read(Checkpoint.find(settings.draft_model))
+        draft = _read(Checkpoint.find(settings.draft_model), settings.max_model_len)
     except StartupError as error:
         raise StartupError(f"Setting 'draft_model': {error}") from error
     _check_vocabularies(spec.checkpoint, draft.checkpoint)
@@ -92,20 +74,21 @@ def _check_vocabularies(target: Checkpoint, draft: Checkpoint) -> None:
         )
 
 
-def _read(checkpoint: Checkpoint) -> ModelSpec:
+def _read(checkpoint: Checkpoint, max_length: int | None) -> ModelSpec:
     path = checkpoint.folder() / "config.json"
     if not path.exists():
         raise StartupError(f"Model {checkpoint.name!r} has no config.json.")
     try:
-        return _describe(checkpoint, path)
+        return _describe(checkpoint, path, max_length)
     except StartupError:
         raise
     except Exception as error:  # a malformed value can raise almost anything in transformers
         raise StartupError(f"{path} is not valid: {' '.join(str(error).split())}") from error
 
 
-def _describe(checkpoint: Checkpoint, path: Path) -> ModelSpec:
-    written = read_json(path)
+def _describe(checkpoint: Checkpoint, path: Path, max_length: int | None) -> ModelSpec:
+    whole = read_json(path)
+    written = _language_model(whole)
     family = _family(written)
     _check_options(written, family)
     if written["model_type"] == "mistral" and written.get("layer_types"):
@@ -113,13 +96,14 @@ def _describe(checkpoint: Checkpoint, path: Path) -> ModelSpec:
     # transformers fills in each family's defaults and brings old spellings up to date.
     config = AutoConfig.for_model(**written)
     head_size = _head_size(config)
-    scaling = read_scaling(config.rope_parameters, head_size, config.max_position_embeddings)
-    optional = [_BIAS_OPTIONS[option] for option in family.bias_options if getattr(config, option)]
-    return ModelSpec(
+    rope, windowed_rope = (
+        _rope(config, family, kind, head_size, max_length) for kind in _LAYER_TYPES
+    )
+    spec = ModelSpec(
         checkpoint=checkpoint,
         dtype=str(config.dtype or "float32").removeprefix("torch."),
         vocab_size=config.vocab_size,
-        context_limit=scaling.context_limit,
+        context_limit=rope.context_limit,
         end_tokens=_end_tokens(config, path.parent),
         layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,
@@ -128,27 +112,50 @@ def _describe(checkpoint: Checkpoint, path: Path) -> ModelSpec:
         kv_heads=config.num_key_value_heads,
         head_size=head_size,
         norm_epsilon=config.rms_norm_eps,
-        rope_theta=config.rope_parameters["rope_theta"],
+        rope=rope.rope,
         tied_embeddings=config.tie_word_embeddings,
-        rope_speeds=scaling.speeds,
-        rope_amplitude=scaling.amplitude,
-        biased=frozenset(family.always_biased).union(*optional),
-        qk_norm=family.qk_norm,
+        packing=_packing(written.get("quantization_config")),
+        is_multimodal=written is not whole,
         window=getattr(config, "sliding_window", None),
         windowed_layers=_windowed_layers(config),
-        packing=_packing(written.get("quantization_config")),
+        windowed_rope=windowed_rope.rope,
     )
+    spec = replace(spec, **family.describe(config))
+    if spec.experts and spec.packing and spec.packing.reorders_inputs:
+        raise StartupError(
+            "The model's experts are quantized with activation order (desc_act or actorder), "
+            "which is supported in dense models only."
+        )
+    return spec
+
+
+def _language_model(whole: dict[str, Any]) -> dict[str, Any]:
+    """Of a multimodal config, its text part with what that inherits. Otherwise the config."""
+    if whole.get("model_type") not in WRAPPERS:
+        return whole
+    architecture, usual_type = WRAPPERS[whole["model_type"]]
+    require(whole, {"architectures": (None, [architecture])})
+    inherited = {key: whole[key] for key in _INHERITED if whole.get(key) is not None}
+    text = {key: value for key, value in whole["text_config"].items() if value is not None}
+    written: dict[str, Any] = {"model_type": usual_type} | whole["text_config"] | inherited | text
+    if written["model_type"] == "gemma3_text":  # its published configs leave these to transformers
+        defaults = AutoConfig.for_model("gemma3_text")
+        written = {option: getattr(defaults, option) for option in _SIZES} | written
+    return written
 
 
 def _family(written: dict[str, Any]) -> Family:
-    model_type, named = written.get("model_type"), written.get("architectures") or []
+    model_type: str = written.get("model_type", "")
+    named = written.get("architectures") or []
     supported = [family.architecture for family in FAMILIES.values()]
     if model_type not in FAMILIES or not set(named) <= set(supported):
+        supported += [architecture for architecture, _ in WRAPPERS.values()]
         raise StartupError(
             f"Architecture {', '.join(map(str, named)) or 'unnamed'} (model_type {model_type!r}) "
             f"is not supported. Supported: {', '.join(supported)}."
         )
-    if code := (written.get("auto_map") or {}).get("AutoModelForCausalLM"):
+    code = (written.get("auto_map") or {}).get("AutoModelForCausalLM")
+    if code and "auto_map" not in FAMILIES[model_type].reads:
         raise StartupError(
             f"The model's config sets auto_map to code of its own ({code!r}), which is never run."
         )
@@ -156,18 +163,25 @@ def _family(written: dict[str, Any]) -> Family:
 
 
 def _check_options(written: dict[str, Any], family: Family) -> None:
-    require(written, _OPTIONS)
-    for option in _BIAS_OPTIONS.keys() - family.bias_options:
-        if written.get(option) and not set(family.always_biased) & set(_BIAS_OPTIONS[option]):
-            raise unsupported(option, written[option])
-    if not family.has_windows:
-        require(written, {"sliding_window": _OFF})
-    if not family.qk_norm:
-        require(written, dict.fromkeys(["qk_norm", "use_qk_norm", "qk_layernorm"], _OFF))
+    unread = {option: values for option, values in _OPTIONS.items() if option not in family.reads}
+    require(written, unread | dict(family.requires))
     # transformers' defaults for these describe some other model, so they must be written.
     for option in _SIZES:
         if type(written.get(option)) is not int or written[option] < 1:
             raise unsupported(option, written.get(option), "a positive whole number")
+
+
+def _rope(
+    config: PreTrainedConfig,
+    family: Family,
+    layer_type: str,
+    head_size: int,
+    max_length: int | None,
+) -> Scaling:
+    parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
+    if "partial_rotary_factor" not in family.reads:
+        require(parameters, {"partial_rotary_factor": (None, 1)})
+    return read_scaling(parameters, head_size, config.max_position_embeddings, max_length)
 
 
 def _head_size(config: PreTrainedConfig) -> int:
@@ -193,7 +207,7 @@ def _windowed_layers(config: PreTrainedConfig) -> frozenset[int]:
     everywhere = "full_attention" if window is None else "sliding_attention"
     kinds = getattr(config, "layer_types", None) or [everywhere] * config.num_hidden_layers
     for kind in kinds:
-        require({"layer_types": kind}, {"layer_types": ("full_attention", "sliding_attention")})
+        require({"layer_types": kind}, {"layer_types": _LAYER_TYPES})
     layers = frozenset(index for index, kind in enumerate(kinds) if kind == "sliding_attention")
     if layers and not (window and window > 0):
         raise unsupported("sliding_window", window, "a positive number, as some layers slide")

@@ -8,46 +8,66 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from warmkv.engine.models.options import require, unsupported
+from warmkv.engine.models.spec import Rope
 
 _ORIGINAL_LIMIT = "original_max_position_embeddings"
 _COMMON_PARAMETERS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", _ORIGINAL_LIMIT}
-# Each scaling's own. Those whose frequencies move with a sequence's length ("dynamic", "longrope")
-# would make a cached key depend on what follows it.
+# Each scaling's own. "dynamic" is missing: its frequencies move with a sequence's length, so a
+# cached key would depend on what follows it. "longrope" has two sets, and an engine takes one.
 _PARAMETERS = {
     "default": set(),
     "linear": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
     "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "truncate", "finetuned"}
-    | {"mscale", "mscale_all_dim"},
+    | {"mscale", "mscale_all_dim", "attn_factor"},  # transformers and vLLM ignore the last
+    "longrope": {"factor", "attention_factor", "short_factor", "long_factor"},
 }
 
 
 class Scaling(NamedTuple):
     context_limit: int
-    speeds: tuple[float, ...] = ()  # for each pair, as a share of its unscaled frequency
-    amplitude: float = 1.0
+    rope: Rope
 
 
-def read_scaling(rope: Mapping[str, Any], head_size: int, max_positions: int) -> Scaling:
-    require(rope, {"rope_type": list(_PARAMETERS), "partial_rotary_factor": (None, 1)})
+def read_scaling(
+    rope: Mapping[str, Any], head_size: int, max_positions: int, max_length: int | None = None
+) -> Scaling:
+    """`max_length` is the setting `max_model_len`."""
+    require(rope, {"rope_type": list(_PARAMETERS)})
     kind, theta = rope["rope_type"], rope["rope_theta"]
+    size = int(head_size * (rope.get("partial_rotary_factor") or 1))
+    if size % 2 or not 0 < size <= head_size:
+        raise unsupported("partial_rotary_factor", rope["partial_rotary_factor"], "whole pairs")
     unknown = rope.keys() - _COMMON_PARAMETERS - _PARAMETERS[kind]
     require(rope, dict.fromkeys(unknown, (None,)), "the RoPE parameter ")
     if type(theta) not in (int, float) or not theta > 1:
         raise unsupported("rope_theta", theta, "a number above 1")
     if kind == "default":
-        return Scaling(max_positions)
+        return Scaling(max_positions, Rope(theta, size))
+    if kind == "longrope":
+        return Scaling(max_positions, _long_rope(rope, size, max_positions, max_length))
 
-    factor, shares, amplitude = rope["factor"], [1.0] * (head_size // 2), 1.0
+    factor, shares, amplitude = rope["factor"], [1.0] * (size // 2), 1.0
     if kind == "llama3":
-        shares = _llama3_shares(rope, head_size)
+        shares = _llama3_shares(rope, size)
     elif kind == "yarn":
         factor = factor or max_positions / rope[_ORIGINAL_LIMIT]
-        shares, amplitude = _yarn_shares(rope, head_size), _yarn_amplitude(rope, factor)
+        shares, amplitude = _yarn_shares(rope, size), _yarn_amplitude(rope, factor)
         # Qwen has its users add YaRN to a config and leave max_position_embeddings as it is.
         max_positions = max(max_positions, int(factor * rope[_ORIGINAL_LIMIT]))
     clamped = (min(max(share, 0), 1) for share in shares)
-    return Scaling(max_positions, tuple(1 - it + it / factor for it in clamped), amplitude)
+    speeds = tuple(1 - it + it / factor for it in clamped)
+    return Scaling(max_positions, Rope(theta, size, speeds, amplitude))
+
+
+def _long_rope(
+    rope: Mapping[str, Any], size: int, max_positions: int, max_length: int | None
+) -> Rope:
+    original = rope[_ORIGINAL_LIMIT]
+    factors = rope["long_factor" if (max_length or max_positions) > original else "short_factor"]
+    stretch = max(rope.get("factor") or max_positions / original, 1)
+    amplitude = rope.get("attention_factor") or math.sqrt(1 + math.log(stretch, original))
+    return Rope(rope["rope_theta"], size, tuple(1 / it for it in factors), amplitude)
 
 
 def _llama3_shares(rope: Mapping[str, Any], head_size: int) -> list[float]:

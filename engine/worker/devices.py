@@ -16,7 +16,7 @@ from warmkv.engine.errors import StartupError
 from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.settings import EngineSettings
 from warmkv.kernels.checks import Shapes
-from warmkv.kernels.interface import Heads, Kernels
+from warmkv.kernels.interface import Activation, Heads, Kernels, Routing
 
 if TYPE_CHECKING:
     from warmkv.kernels.cpu.arithmetic import Arithmetic
@@ -99,7 +99,7 @@ class Cpu(Device):
     def __init__(self, settings: EngineSettings, kernels: Kernels | None = None) -> None:
         from warmkv.kernels.cpu.arithmetic import Arithmetic
         from warmkv.kernels.cpu.backend import CpuKernels
-        from warmkv.kernels.cpu.integer.blocks import INT16_PAIRS
+        from warmkv.kernels.cpu.integer.blocks import INT8_PAIRS, INT16_PAIRS
 
         threads = settings.threads or available_cores()
         self.kernels = kernels or CpuKernels(threads, _cpu_arithmetic(settings))
@@ -107,7 +107,9 @@ class Cpu(Device):
         self.name = f"cpu ({threads} threads, {arithmetic.value})"
         logger.info("Computing in %s, with %s.", arithmetic.value, arithmetic.instructions)
         self.arithmetic = arithmetic.identity
-        if settings.kv_cache_dtype != "auto":
+        if settings.kv_cache_dtype == "int8":
+            self.kv_dtype = INT8_PAIRS
+        elif settings.kv_cache_dtype != "auto":
             self.kv_dtype = getattr(torch, settings.kv_cache_dtype)
         elif arithmetic is Arithmetic.FLOAT32:
             self.kv_dtype = torch.float16
@@ -153,7 +155,7 @@ class Gpu(Device):
         flash = ("flash_attn",) if settings.attention_backend == "flash-attn" else ()
         self.libraries = ("torch", "triton", *flash)
         self.kernels = kernels or _cuda_kernels(settings)
-        self.kv_dtype = self.kernels.dtype
+        self.kv_dtype = torch.int8 if settings.kv_cache_dtype == "int8" else self.kernels.dtype
         self._side_stream = torch.cuda.Stream()
         self._upload_stream = torch.cuda.Stream()  # the other one often waits for a step
 
@@ -161,8 +163,10 @@ class Gpu(Device):
         from warmkv.kernels.cuda.backend import CudaKernels
         from warmkv.kernels.cuda.guard import find_fault
 
-        shapes = _shapes(spec, block_size)
-        if isinstance(self.kernels, CudaKernels) and (fault := find_fault(self.kernels, shapes)):
+        kernels, shapes = self.kernels, _shapes(spec, block_size)
+        if isinstance(kernels, CudaKernels) and (
+            fault := find_fault(kernels, shapes, self.kv_dtype)
+        ):
             raise StartupError(f"{self.name} failed its start-up check. {fault}")
 
     def free_bytes(self, run_largest_step: Callable[[], object]) -> int:
@@ -225,7 +229,17 @@ class Gpu(Device):
 
 def _shapes(spec: ModelSpec, block_size: int) -> Shapes:
     heads = Heads(spec.query_heads, spec.kv_heads, spec.head_size)
-    return Shapes(spec.hidden_size, heads, block_size, bool(spec.window), spec.qk_norm)
+    return Shapes(
+        *(spec.hidden_size, heads, block_size, bool(spec.window), spec.qk_norm == "head"),
+        rotated=spec.rope.size,
+        soft_caps=bool(spec.attention_soft_cap or spec.logit_soft_cap),
+        sinks=spec.has_sinks,
+        branch_norms=spec.names.after_mlp_norm is not None,
+        activation=Activation[spec.activation.upper()],
+        routing=Routing(spec.experts.top_k, spec.experts.renormalizes)
+        if spec.experts
+        else Shapes.routing,
+    )
 
 
 def _cpu_arithmetic(settings: EngineSettings) -> "Arithmetic":

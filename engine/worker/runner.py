@@ -100,7 +100,7 @@ class Runner:
 
             def step() -> None:
                 decoder.forward(batch, layers)
-                decoder.head.multiply(logits, decoder.hidden[:size])
+                decoder.project(logits, decoder.hidden[:size])
 
             self._decode_steps[size] = self._kernels.record(step)
         return self._decode_steps[size]
@@ -173,7 +173,7 @@ class Runner:
 
     def _project(self, hidden: Tensor) -> Tensor:
         logits = self._logits[: len(hidden)]
-        self.decoder.head.multiply(logits, hidden)
+        self.decoder.project(logits, hidden)
         return logits
 
     def _upload(self, indices: list[int]) -> Tensor:

@@ -1,30 +1,50 @@
 """The CPU's kernels behind the common interface."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
 
 import torch
 from torch import Tensor
 
-from warmkv.kernels.cpu import sampling, spans
+from warmkv.kernels.cpu import rowwise, sampling, spans
 from warmkv.kernels.cpu.arithmetic import Arithmetic
 from warmkv.kernels.cpu.blocks import paged, rotation_of
+from warmkv.kernels.cpu.experts import CpuExperts, Multiplication, stack
 from warmkv.kernels.cpu.floating import attention as float_attention
 from warmkv.kernels.cpu.floating import blocks as float_blocks
 from warmkv.kernels.cpu.floating import linear as float_linear
 from warmkv.kernels.cpu.floating import packing as float_packing
 from warmkv.kernels.cpu.integer import attention as integer_attention
 from warmkv.kernels.cpu.integer import blocks as integer_blocks
+from warmkv.kernels.cpu.integer import layout as integer_layout
 from warmkv.kernels.cpu.integer import linear as integer_linear
-from warmkv.kernels.cpu.integer.blocks import INT16_PAIRS
+from warmkv.kernels.cpu.integer.blocks import PAIRS
 from warmkv.kernels.cpu.integer.packing import pack_dense, pack_quantized
-from warmkv.kernels.cpu.memory import Arena
-from warmkv.kernels.cpu.norm import add_norm
+from warmkv.kernels.cpu.memory import Arena, Workspace
 from warmkv.kernels.cpu.program import Call, Program
 from warmkv.kernels.cpu.workers import Workers
-from warmkv.kernels.interface import Batch, BlockShapes, Heads, KVBlocks, Norm, Rotation
+from warmkv.kernels.interface import (
+    PLAIN_BRANCH,
+    PLAIN_SCORING,
+    Activation,
+    Batch,
+    BlockShapes,
+    Branch,
+    Heads,
+    KVBlocks,
+    Norm,
+    Projection,
+    Rotation,
+    Routing,
+    Scoring,
+)
 from warmkv.kernels.weights import Quantized, Weight, WeightFormat, format_of
+
+Panels = float_packing.Panels | integer_layout.Panels
+
+_NO_ACTIVATION = 0
 
 
 @dataclass(frozen=True)
@@ -45,19 +65,7 @@ class _Stream:
 
     def __init__(self, threads: int) -> None:
         self._workers = Workers(threads)
-        self._workspace = torch.empty(0, dtype=torch.float32)
         self._recording: list[Call] | None = None
-
-    def workspace(self, floats: int) -> Tensor:
-        """Memory in which one call leaves a result for the next.
-
-        Recordings keep the smaller ones that they were given. Doubling bounds the sum of those.
-        """
-        if floats > len(self._workspace):
-            self._workspace = torch.empty(
-                max(floats, 2 * len(self._workspace)), dtype=torch.float32
-            )
-        return self._workspace
 
     def submit(self, *calls: Call) -> None:
         if self._recording is None:
@@ -84,52 +92,115 @@ class CpuKernels:
         """`arithmetic` is that of the weights. Attention follows the dtype of its blocks."""
         self.arithmetic = arithmetic
         self.formats: set[WeightFormat] = set()  # of the weights so far, for the guard
+        self.expert_formats: set[WeightFormat] = set()
         self._stream = _Stream(threads)
         self._threads = threads
         self._arena = Arena()
+        self._workspace = Workspace()  # within one matmul or attention
+        self._mlp_workspace = Workspace()  # around matmuls
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> CpuLinear:
-        return self._linear(weight, bias, gated=False)
+        return self._linear(weight, bias, _NO_ACTIVATION)
 
-    def gated_linear(self, gate_up: Weight, bias: Tensor | None = None) -> CpuLinear:
-        return self._linear(gate_up, bias, gated=True)
+    def gated_linear(
+        self, gate_up: Weight, bias: Tensor | None = None, activation: Activation = Activation.SILU
+    ) -> CpuLinear:
+        return self._linear(gate_up, bias, int(activation))
 
-    def _linear(self, weight: Weight, bias: Tensor | None, *, gated: bool) -> CpuLinear:
-        self.formats.add(format_of(weight, bias))
-        if self.arithmetic is Arithmetic.FLOAT32:
-            floats = float_packing.pack(weight, bias, self._arena, gated=gated)
-            multiply = partial(float_linear.multiply, floats, self._threads, gated)
-            return CpuLinear(multiply, partial(float_linear.lookup, floats), self._stream)
-        if isinstance(weight, Quantized):
-            takes_int8 = weight.allows_int8_inputs and self.arithmetic is Arithmetic.INT8
-            rounded = torch.int8 if takes_int8 else torch.int16
-            panels = pack_quantized(weight, bias, self._arena, rounded, gated=gated)
-        else:
-            panels = pack_dense(weight, bias, self._arena, self._stream.submit, gated=gated)
-        multiply = partial(
-            integer_linear.multiply, panels, self._threads, self._stream.workspace, gated
+    def experts(
+        self,
+        router: Projection,
+        gate_ups: Iterable[Projection],
+        downs: Iterable[Projection],
+        routing: Routing,
+        activation: Activation,
+    ) -> CpuExperts:
+        count, inputs = router[0].shape[0], []
+
+        def stacked(projections: Iterable[Projection], activation: int) -> Multiplication:
+            def pack(weight: Weight, bias: Tensor | None) -> Panels:
+                self.expert_formats.add(format_of(weight, bias))
+                inputs.append(weight.shape[1])
+                return self._pack(weight, bias, Arena(), activation)
+
+            panels = stack(starmap(pack, projections), count, self._arena)
+            return self._multiplication(panels, activation)
+
+        # In float32, since a small error here sends a token to another expert.
+        exact = float_packing.pack(*router, self._arena, gated=False)
+        return CpuExperts(
+            self._multiplication(exact, _NO_ACTIVATION),
+            stacked(gate_ups, int(activation)),
+            stacked(downs, _NO_ACTIVATION),
+            count,
+            inputs[-1],
+            routing,
+            self._mlp_workspace,
+            self._stream.submit,
         )
+
+    def _linear(self, weight: Weight, bias: Tensor | None, activation: int) -> CpuLinear:
+        self.formats.add(format_of(weight, bias))
+        panels = self._pack(weight, bias, self._arena, activation)
+        multiply: Callable[[Tensor, Tensor], list[Call]] = self._multiplication(panels, activation)
+        if isinstance(weight, Quantized) and weight.input_order is not None:
+            multiply = partial(_in_order, multiply, weight.input_order.clone(), self._mlp_workspace)
+        if isinstance(panels, float_packing.Panels):
+            return CpuLinear(multiply, partial(float_linear.lookup, panels), self._stream)
         return CpuLinear(multiply, partial(integer_linear.lookup, panels), self._stream)
 
+    def _pack(self, weight: Weight, bias: Tensor | None, arena: Arena, activation: int) -> Panels:
+        gated = activation != _NO_ACTIVATION
+        if self.arithmetic is Arithmetic.FLOAT32:
+            return float_packing.pack(weight, bias, arena, gated=gated)
+        if not isinstance(weight, Quantized):
+            return pack_dense(weight, bias, arena, self._stream.submit, gated=gated)
+        takes_int8 = weight.allows_int8_inputs and self.arithmetic is Arithmetic.INT8
+        rounded = torch.int8 if takes_int8 else torch.int16
+        return pack_quantized(weight, bias, arena, rounded, gated=gated)
+
+    def _multiplication(self, panels: Panels, activation: int) -> Multiplication:
+        if isinstance(panels, float_packing.Panels):
+            return partial(float_linear.multiply, panels, self._threads, activation)
+        return partial(integer_linear.multiply, panels, self._threads, self._workspace, activation)
+
     def block_shapes(self, heads: Heads, block_size: int, dtype: torch.dtype) -> BlockShapes:
-        shapes = integer_blocks.block_shapes if dtype == INT16_PAIRS else float_blocks.block_shapes
-        return shapes(heads, block_size)
+        if dtype in PAIRS:
+            return integer_blocks.block_shapes(heads, block_size, dtype)
+        return float_blocks.block_shapes(heads, block_size)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return Arena().take(shape, dtype)
 
-    def add_norm(self, out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
-        self._stream.submit(add_norm(out, residual, delta, norm))
+    def add_norm(
+        self,
+        out: Tensor,
+        residual: Tensor,
+        delta: Tensor | None,
+        norm: Norm | None,
+        branch: Branch = PLAIN_BRANCH,
+    ) -> None:
+        self._stream.submit(rowwise.add_norm(out, residual, delta, norm, branch))
+
+    def normalize(self, x: Tensor, norm: Norm) -> None:
+        self.add_norm(x, x, None, norm)
 
     def rotate_and_store(
         self, qkv: Tensor, heads: Heads, rotation: Rotation, kv: KVBlocks, batch: Batch
     ) -> None:
-        layout = integer_blocks if kv.keys.dtype == INT16_PAIRS else float_blocks
+        layout = integer_blocks if kv.keys.dtype in PAIRS else float_blocks
         arguments = rotation_of(paged(qkv, heads, kv, batch), rotation)
         self._stream.submit(layout.rotate_and_store.call(arguments, len(qkv), spans.MAX_HEAD_SIZE))
 
     def attend(
-        self, out: Tensor, qkv: Tensor, heads: Heads, kv: KVBlocks, batch: Batch, window: int | None
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        heads: Heads,
+        kv: KVBlocks,
+        batch: Batch,
+        window: int | None,
+        scoring: Scoring = PLAIN_SCORING,
     ) -> None:
         # Decodes come first. Sharing tasks with a prompt's tokens, a few would hold most keys.
         lead = len(batch.block_table) - 1 if batch.longest_query > 1 else 0
@@ -138,11 +209,14 @@ class CpuKernels:
             source = paged(qkv[part], heads, kv, batch)._replace(
                 positions=batch.positions[part], sequence_ids=batch.sequence_ids[part]
             )
-            work = spans.divide(out[part], source, window, threads)
-            if kv.keys.dtype == INT16_PAIRS:
-                stream.submit(*integer_attention.attend(work, threads, stream.workspace))
+            work = spans.divide(out[part], source, window, scoring, threads)
+            if kv.keys.dtype in PAIRS:
+                stream.submit(*integer_attention.attend(work, threads, self._workspace))
             else:
                 stream.submit(float_attention.attend(work, threads))
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        self._stream.submit(rowwise.soft_cap(logits, cap))
 
     def sample(self, tokens: Tensor, logits: Tensor, controls: Tensor) -> None:
         self._stream.submit(sampling.sample(tokens, logits, controls))
@@ -155,3 +229,14 @@ class CpuKernels:
 
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
         return self._stream.record(calls)
+
+
+def _in_order(
+    multiply: Callable[[Tensor, Tensor], list[Call]],
+    order: Tensor,
+    workspace: Workspace,
+    out: Tensor,
+    x: Tensor,
+) -> list[Call]:
+    [ordered] = workspace.cut(x.shape)
+    return [rowwise.reorder(ordered, x, order), *multiply(out, ordered)]

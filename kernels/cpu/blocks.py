@@ -10,7 +10,7 @@ from torch import Tensor
 
 from warmkv.kernels.cpu.memory import round_up
 from warmkv.kernels.cpu.native import Pointer, inline
-from warmkv.kernels.cpu.norm import normalize
+from warmkv.kernels.cpu.rowwise import norm_arguments, normalized
 from warmkv.kernels.cpu.storage import load_up_to, store_up_to
 from warmkv.kernels.cpu.target import HALF, LANES
 from warmkv.kernels.interface import Batch, Heads, KVBlocks, Rotation
@@ -74,35 +74,33 @@ def key_at(p: Paged, table: Pointer, head: int, position: int) -> Pointer:
 class Rotate(NamedTuple):
     paged: Paged
     angles: Pointer
+    rotated: int  # elements of a head
     query_norm: Pointer
-    key_norm: Pointer
     query_epsilon: float
+    key_norm: Pointer
     key_epsilon: float
 
 
 def rotation_of(target: Paged, rotation: Rotation) -> Rotate:
-    query_norm, query_epsilon = rotation.query_norm or (None, 0)
-    key_norm, key_epsilon = rotation.key_norm or (None, 0)
-    return Rotate(
-        target, rotation.table, query_norm, key_norm, float(query_epsilon), float(key_epsilon)
-    )
+    norms = *norm_arguments(rotation.query_norm), *norm_arguments(rotation.key_norm)
+    return Rotate(target, rotation.table, rotation.table.shape[1], *norms)
 
 
 @inline
 def rotate_token(r: Rotate, token: int) -> None:
     """Rotate its queries and keys in place."""
     p, size = r.paged, r.paged.head_size
-    angles = r.angles + p.positions[token] * size
+    angles = r.angles + p.positions[token] * r.rotated
     for head in range(p.query_heads):
-        _rotate(head_of(p, token, head), size, angles, r.query_norm, r.query_epsilon)
+        query = head_of(p, token, head)
+        _rotate(normalized(query, query, r.query_norm, r.query_epsilon, size), r.rotated, angles)
     for head in range(p.query_heads, p.query_heads + p.kv_heads):
-        _rotate(head_of(p, token, head), size, angles, r.key_norm, r.key_epsilon)
+        key = head_of(p, token, head)
+        _rotate(normalized(key, key, r.key_norm, r.key_epsilon, size), r.rotated, angles)
 
 
 @inline
-def _rotate(head: Pointer, size: int, angles: Pointer, norm: Pointer, epsilon: float) -> None:
-    if norm is not None:
-        normalize(head, head, norm, epsilon, size)
+def _rotate(head: Pointer, size: int, angles: Pointer) -> None:
     half = size // 2
     for i in range(0, half, LANES):
         rest = half - i

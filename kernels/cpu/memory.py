@@ -27,5 +27,26 @@ class Arena:
         return taken.view(dtype).view(shape)
 
 
+class Workspace:
+    """Memory in which one call leaves a result for the next.
+
+    Recordings keep the smaller tensors that they were given. Doubling bounds the sum of those.
+    """
+
+    def __init__(self) -> None:
+        self._floats = torch.empty(0, dtype=torch.float32)
+
+    def __call__(self, floats: int) -> Tensor:
+        if floats > len(self._floats):
+            self._floats = torch.empty(max(floats, 2 * len(self._floats)), dtype=torch.float32)
+        return self._floats
+
+    def cut(self, *shapes: tuple[int, ...]) -> list[Tensor]:
+        """Tensors that do not overlap."""
+        sizes = [round_up(math.prod(shape), 16) for shape in shapes]
+        parts = self(sum(sizes))[: sum(sizes)].split(sizes)
+        return [it[: math.prod(shape)].view(shape) for it, shape in zip(parts, shapes, strict=True)]
+
+
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple

@@ -23,6 +23,7 @@ I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
 BITS = {"uint4": 4, "uint8": 8, "int8": 8, "int12": 12, "int16": 16, "int32": 32}
 BITS |= {"bfloat16": 16, "float16": 16, "float32": 32}
+BITS |= {"e2m1": 4, "e4m3": 8, "shifted8": 8}
 
 
 class PointerType(types.Type):  # type: ignore[misc]
@@ -165,6 +166,12 @@ def _cast_to(storage: str) -> Callable[..., Pointer]:
 
 
 as_float32, as_int16, as_int32 = map(_cast_to, ("float32", "int16", "int32"))
+
+
+@primitive(lambda pointer, _: pointer)
+def moved(builder: ir.IRBuilder, pointer: Address | ir.Value, elements: ir.Value) -> ir.Value:
+    """`pointer + elements`, for one that may be None."""
+    return pointer.plus(builder, elements).value if isinstance(pointer, Address) else None
 
 
 @primitive(types.none)

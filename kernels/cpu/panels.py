@@ -1,15 +1,19 @@
 """What the weights of every arithmetic share: a panel is LANES outputs side by side."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from warmkv.kernels.cpu.memory import Arena, round_up
-from warmkv.kernels.cpu.native import Pointer, inline
+from warmkv.kernels.cpu.native import Pointer, Vector, inline
 from warmkv.kernels.cpu.storage import load, store_up_to
 from warmkv.kernels.cpu.target import HALF, LANES, TILE_ROWS
-from warmkv.kernels.cpu.vector import silu, swap_halves
+from warmkv.kernels.cpu.vector import fma, swap_halves, times_sigmoid, where_below
+from warmkv.kernels.interface import GELU_CUBIC, GELU_LINEAR, SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 
 STREAMS = 2  # a panel lies in two places: a core gets more bandwidth from two streams than from one
+_SILU, _GELU = int(Activation.SILU), int(Activation.GELU)
 _TASKS_PER_THREAD = 4
 _SLICE_ROWS = 64 * LANES  # packing works on this many outputs at a time, to bound its memory
 
@@ -57,15 +61,74 @@ def rows_in_block(rows: int, most: int, panels: int, threads: int) -> int:
     return round_up(-(-rows // blocks), TILE_ROWS)
 
 
+class Groups(NamedTuple):
+    """Rows sorted by the expert whose matrix multiplies them, in blocks of one expert's."""
+
+    blocks: Pointer  # their number, then the expert, first row and number of rows of each
+    row_experts: Pointer
+    most_blocks: int  # a call has tasks for so many, since only the step itself finds their number
+    block_rows: int
+
+
+def blocks_of(
+    rows: int, most: int, panels: int, threads: int, groups: Groups | None
+) -> tuple[int, int]:
+    """The most rows in a block, and a call's tasks."""
+    if groups:
+        return groups.block_rows, panels * groups.most_blocks
+    block_rows = rows_in_block(rows, most, panels, threads)
+    return block_rows, panels * -(-rows // block_rows)
+
+
+@inline
+def work_of(
+    groups: Any, task: int, panels: int, block_rows: int, rows: int
+) -> tuple[int, int, int, int]:
+    """A task's expert, panel, first row and number of rows. With `groups`, that may be 0."""
+    if groups is None:
+        block, panel = (0, task) if task < panels else divmod(task, panels)
+        return 0, panel, block * block_rows, min(block_rows, rows - block * block_rows)
+    # The idle tasks are spread evenly, so that each thread's range has as much to do.
+    item = task * groups.blocks[0] // groups.most_blocks
+    is_idle = item == (task + 1) * groups.blocks[0] // groups.most_blocks
+    entry = groups.blocks + (1 + 3 * (item // panels))
+    return entry[0], item % panels, entry[1], 0 if is_idle else entry[2]
+
+
+@inline
+def expert_of(groups: Any, row: int) -> int:
+    if groups is None:
+        return 0
+    expert: int = groups.row_experts[row]
+    return expert
+
+
+@inline
+def _activate(both: Vector, activation: int) -> Vector:
+    """The gate is in the low half of `both`, and so is the result."""
+    up = swap_halves(both)
+    if activation == _SILU:
+        return times_sigmoid(both, both) * up
+    if activation == _GELU:
+        return times_sigmoid(both, fma(both * both, GELU_CUBIC, GELU_LINEAR) * both) * up
+    # Written so that NaN stays NaN.
+    gate, up = (
+        where_below(SWIGLU_LIMIT, both, SWIGLU_LIMIT, both),
+        where_below(SWIGLU_LIMIT, up, SWIGLU_LIMIT, up),
+    )
+    up = where_below(up, -SWIGLU_LIMIT, -SWIGLU_LIMIT, up)
+    return times_sigmoid(gate, gate * SWIGLU_ALPHA) * (up + 1.0)
+
+
 @inline
 def write_rows(
-    out: Pointer, outputs: int, bias: Pointer, gated: int, panel: int, sums: Pointer, rows: int
+    out: Pointer, outputs: int, bias: Pointer, activation: int, panel: int, sums: Pointer, rows: int
 ) -> None:
-    """Finish `[rows, LANES]` sums of one panel into the rows of `out`."""
+    """Finish `[rows, LANES]` sums of one panel into the rows of `out`. 0 is no activation."""
     addend = load(bias + panel * LANES)
-    width = HALF if gated else LANES
+    width = HALF if activation else LANES
     count = min(width, outputs - panel * width)
     for row in range(rows):
         result = load(sums + row * LANES) + addend
-        finished = silu(result) * swap_halves(result) if gated else result
+        finished = _activate(result, activation) if activation else result
         store_up_to(out + (row * outputs + panel * width), finished, count)

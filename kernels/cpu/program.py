@@ -20,8 +20,9 @@ from warmkv.kernels.cpu.target import CPU_NAME, FEATURES
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 # torch has no tensors of these. Its types without arithmetic mark the memory that holds them.
-UINT4, INT12 = torch.bits4x2, torch.bits16
-_PACKED_TYPES = {UINT4: "uint4", INT12: "int12"}
+UINT4, INT12, E2M1, SHIFTED8 = torch.bits4x2, torch.bits16, torch.bits2x4, torch.bits8
+E4M3 = torch.float8_e4m3fn
+_PACKED_TYPES = {UINT4: "uint4", INT12: "int12", E2M1: "e2m1", SHIFTED8: "shifted8", E4M3: "e4m3"}
 
 
 def for_disk_cache(function: Callable[..., Any], variant: str = "") -> FunctionType:

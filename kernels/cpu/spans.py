@@ -12,13 +12,15 @@ beside it.
 import math
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from warmkv.kernels.cpu.blocks import Paged, table_of
 from warmkv.kernels.cpu.native import Pointer, inline
-from warmkv.kernels.cpu.storage import store
+from warmkv.kernels.cpu.storage import load, store
 from warmkv.kernels.cpu.target import LANES, TILE_ROWS
-from warmkv.kernels.cpu.vector import splat
+from warmkv.kernels.cpu.vector import soft_capped, splat
+from warmkv.kernels.interface import Scoring
 
 MAX_HEAD_SIZE = 256
 SPAN = 256
@@ -37,6 +39,9 @@ class Attend(NamedTuple):
     task_tokens: int
     ranges: int  # of `task_tokens` each
     window: int
+    scale: float
+    soft_cap: float  # 0 for none
+    sinks: Pointer
 
 
 class Run(NamedTuple):
@@ -58,7 +63,9 @@ class Keys(NamedTuple):
     stop: int
 
 
-def divide(out: Tensor, source: Paged, window: int | None, threads: int) -> Attend:
+def divide(
+    out: Tensor, source: Paged, window: int | None, scoring: Scoring, threads: int
+) -> Attend:
     if source.head_size > MAX_HEAD_SIZE:
         raise ValueError(f"Heads of {source.head_size} exceed the limit of {MAX_HEAD_SIZE}.")
     tokens, group = out.shape[0], source.query_heads // source.kv_heads
@@ -66,7 +73,22 @@ def divide(out: Tensor, source: Paged, window: int | None, threads: int) -> Atte
     rows = min(tokens * source.query_heads // (3 * threads), _MOST_TASK_TILES * TILE_ROWS)
     task_tokens = max(1, (rows - rows % TILE_ROWS or rows) // group)
     ranges = -(-tokens // task_tokens)
-    return Attend(source, out, group, 1, tokens, task_tokens, ranges, window or _NO_WINDOW)
+    scores = scoring.scale_for(source.head_size), float(scoring.soft_cap or 0), scoring.sinks
+    return Attend(source, out, group, 1, tokens, task_tokens, ranges, window or _NO_WINDOW, *scores)
+
+
+@inline
+def first_score(sinks: Pointer, head: int) -> tuple[float, float]:
+    """A row's greatest score and its sum of weights, before any key."""
+    if sinks is None:
+        return NO_SCORE, 0.0
+    return np.float64(sinks[head]), 1.0
+
+
+@inline
+def cap_scores(scores: Pointer, count: int, factor: float, cap: float) -> None:
+    for i in range(0, count, LANES):
+        store(scores + i, soft_capped(load(scores + i) * factor, cap))
 
 
 @inline

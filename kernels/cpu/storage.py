@@ -25,12 +25,16 @@ FLOAT16_MAX = 65504.0
 
 
 def emit_load(builder: ir.IRBuilder, pointer: Address, count: int = LANES) -> ir.Value:
-    """bfloat16 and uint4 keep lanes `i` and `i + HALF` in one word, which unpacks cheapest."""
+    """bfloat16 and 4-bit types keep lanes `i` and `i + HALF` in one word, which unpacks cheapest.
+
+    e4m3 and e2m1 come out too small by their `FLOAT16_GAIN`.
+    """
 
     def read(element: ir.Type, elements: int) -> ir.Value:
         return builder.load(pointer.to(builder, ir.VectorType(element, elements)), align=1)
 
     floats, words = ir.VectorType(F32, count), ir.VectorType(I32, count // 2)
+    shorts = ir.VectorType(I16, count)
     match pointer.storage:
         case "float32":
             return read(F32, count)
@@ -46,6 +50,12 @@ def emit_load(builder: ir.IRBuilder, pointer: Address, count: int = LANES) -> ir
             pairs = builder.zext(read(I8, count // 2), words)
             low, high = builder.and_(pairs, words(15)), builder.lshr(pairs, words(4))
             return builder.sitofp(join(builder, low, high), floats)
+        case "e4m3":
+            return _as_float16(builder, builder.zext(read(I8, count), shorts), 8, mantissa_bits=3)
+        case "e2m1":
+            both = read(I8, count // 2)
+            codes = join(builder, both, builder.lshr(both, both.type(4)))
+            return _as_float16(builder, builder.zext(codes, shorts), 4, mantissa_bits=1)
     raise TypeError(f"No vector load for {pointer.storage}.")
 
 
@@ -53,6 +63,13 @@ def emit_store(builder: ir.IRBuilder, pointer: Address, floats: ir.Value) -> Non
     assert pointer.storage in ("float32", "float16")
     stored = floats if pointer.storage == "float32" else _to_float16(builder, floats)
     builder.store(stored, pointer.to(builder, stored.type), align=1)
+
+
+def _as_float16(builder: ir.IRBuilder, codes: ir.Value, bits: int, mantissa_bits: int) -> ir.Value:
+    shorts, sign_bit = codes.type, 1 << bits - 1
+    sign = builder.shl(builder.and_(codes, shorts(sign_bit)), shorts(16 - bits))
+    size = builder.shl(builder.and_(codes, shorts(sign_bit - 1)), shorts(10 - mantissa_bits))
+    return _from_float16(builder, builder.or_(sign, size))
 
 
 def _from_float16(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:

@@ -136,5 +136,12 @@ def rough_exp2(x: Vector) -> Vector:
 
 
 @inline
-def silu(x: Vector) -> Vector:
-    return x / (exp(where_below(x, -80.0, 80.0, x * -1.0)) + 1.0)
+def times_sigmoid(x: Vector, z: Vector) -> Vector:
+    """`x * sigmoid(z)`."""
+    return x / (exp(where_below(z, -80.0, 80.0, z * -1.0)) + 1.0)
+
+
+@inline
+def soft_capped(x: Vector, cap: float) -> Vector:
+    """`cap * tanh(x / cap)`."""
+    return times_sigmoid(splat(2 * cap), x * (2 / cap)) - cap

@@ -20,12 +20,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warmkv.kernels.interface import Batch, Heads, KVBlocks
+from warmkv.kernels.cuda.blocks import load_heads
+from warmkv.kernels.cuda.rowwise import soft_capped
+from warmkv.kernels.interface import PLAIN_SCORING, Batch, Heads, KVBlocks, Scoring
 
 MOST_SPLIT_HEADS = 512  # tokens times KV heads; a larger step fills the GPU without splitting
 WANTED_PROGRAMS = 1024
 
 NO_WINDOW = 2**30
+LOG2_E = tl.constexpr(math.log2(math.e))  # scores are in base 2
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
 
 
@@ -36,9 +39,22 @@ class Tile(NamedTuple):
     stages: int
 
 
-NARROW = Tile(rows=16, keys=64, warps=4, stages=5)  # the block table takes half of the stages
-WIDE = Tile(rows=128, keys=64, warps=8, stages=2)
-EXACT = Tile(rows=32, keys=64, warps=4, stages=3)  # for every step: shape decides the order of sums
+class Tiles(NamedTuple):
+    narrow: Tile
+    wide: Tile
+    exact: Tile  # for every step: shape decides the order of sums
+
+
+TILES = Tiles(
+    narrow=Tile(rows=16, keys=64, warps=4, stages=5),  # the block table takes half of the stages
+    wide=Tile(rows=128, keys=64, warps=8, stages=2),
+    exact=Tile(rows=32, keys=64, warps=4, stages=3),
+)
+LARGE_HEAD_TILES = Tiles(  # for heads above 128, within the same registers and shared memory
+    narrow=Tile(rows=16, keys=32, warps=4, stages=5),
+    wide=Tile(rows=64, keys=32, warps=8, stages=2),
+    exact=Tile(rows=16, keys=32, warps=8, stages=3),
+)
 
 
 @dataclass(frozen=True)
@@ -47,11 +63,19 @@ class TritonAttention:
     name = "Triton"
 
     def __call__(
-        self, out: Tensor, qkv: Tensor, heads: Heads, kv: KVBlocks, batch: Batch, window: int | None
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        heads: Heads,
+        kv: KVBlocks,
+        batch: Batch,
+        window: int | None,
+        scoring: Scoring = PLAIN_SCORING,
     ) -> None:
         tokens, (sequences, most_blocks) = len(qkv), batch.block_table.shape
         spread = tokens * heads.kv <= MOST_SPLIT_HEADS
-        tile = EXACT if self.exact else NARROW if spread or batch.longest_query == 1 else WIDE
+        narrow, wide, exact = TILES if heads.size <= 128 else LARGE_HEAD_TILES
+        tile = exact if self.exact else narrow if spread or batch.longest_query == 1 else wide
         group = heads.query // heads.kv
         rows = max(tile.rows, triton.next_power_of_2(group))
         query_tiles = sequences + (tokens - sequences) // (rows // group)
@@ -64,6 +88,7 @@ class TritonAttention:
             partials = qkv.new_empty(tokens, heads.query, splits, heads.size, dtype=torch.float32)
             statistics = qkv.new_empty(tokens, heads.query, splits, 2, dtype=torch.float32)
         shared = {
+            "sinks": scoring.sinks,
             "splits": splits,
             "window": window or NO_WINDOW,
             "size": heads.size,
@@ -77,15 +102,18 @@ class TritonAttention:
             *(batch.positions, batch.query_starts, batch.block_table),
             table_stride=batch.block_table.stride(0),
             sequences=sequences,
-            scale=math.log2(math.e) / math.sqrt(heads.size),
+            scale=scoring.scale_for(heads.size) * LOG2_E.value,
+            soft_cap=scoring.soft_cap and scoring.soft_cap * LOG2_E.value,
             kv_heads=heads.kv,
             group=group,
             block_size=kv.block_size,
+            block_stride=kv.keys.stride(0),
             tile_rows=rows,
             folds=self.exact,
             num_warps=tile.warps,
             num_stages=tile.stages,
-            maxnreg=255 if self.exact else None,  # or ptxas spills to fit one more program
+            # Or ptxas spills to fit one more program.
+            maxnreg=255 if self.exact or heads.size > 128 else None,
             **shared,
         )
         if spread:
@@ -103,7 +131,7 @@ def _attend(
     partials: tl.tensor,  # [tokens, query heads, splits, size], or None to write `out`
     statistics: tl.tensor,  # [tokens, query heads, splits, 2]: greatest score, sum of weights
     qkv: tl.tensor,
-    keys: tl.tensor,  # [blocks, block size, KV heads, size]
+    keys: tl.tensor,
     values: tl.tensor,
     positions: tl.tensor,
     query_starts: tl.tensor,
@@ -113,11 +141,14 @@ def _attend(
     splits: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
+    soft_cap: tl.tensor,
+    sinks: tl.tensor,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     size: tl.constexpr,
     padded_size: tl.constexpr,
     block_size: tl.constexpr,
+    block_stride: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_keys: tl.constexpr,
     folds: tl.constexpr,
@@ -140,12 +171,21 @@ def _attend(
     first_tile = tl.maximum(first_position - window + 1, 0) // tile_keys
     stop_tile = tl.cdiv(stop_key, tile_keys)
     table = block_table + sequence.to(tl.int64) * table_stride
-    context = (keys + kv_head * size, values + kv_head * size, table, stop_key)
+    context = (keys, values, kv_head, table, stop_key)
     asking = (queries, first_position + in_tile, window, scale)
 
     if partials is None and not folds:
         top, total, sums = _attend_to_tiles(
-            asking, context, first_tile, stop_tile, kv_heads, size, block_size, tile_keys
+            asking,
+            soft_cap,
+            context,
+            first_tile,
+            stop_tile,
+            kv_heads,
+            size,
+            block_size,
+            block_stride,
+            tile_keys,
         )
     else:
         top = tl.full([tile_rows, 1], NO_SCORE, tl.float32)
@@ -156,7 +196,16 @@ def _attend(
             edge = split * (split + 1) // 2
             start, stop = tl.maximum(edge, first_tile), tl.minimum(edge + split + 1, stop_tile)
             its_top, its_total, its_sums = _attend_to_tiles(
-                asking, context, start, stop, kv_heads, size, block_size, tile_keys
+                asking,
+                soft_cap,
+                context,
+                start,
+                stop,
+                kv_heads,
+                size,
+                block_size,
+                block_stride,
+                tile_keys,
             )
             if partials is None:
                 top, total, sums = _fold(top, total, sums, its_top, its_total, its_sums)
@@ -169,7 +218,9 @@ def _attend(
                 )
     if partials is None:
         target = out + out_row[:, None] * size + dims[None, :]
-        tl.store(target, sums * (1 / total), is_real[:, None] & in_head)
+        tl.store(
+            target, _finish(top, total, sums, sinks, head[:, None]), is_real[:, None] & in_head
+        )
 
 
 @triton.jit
@@ -196,18 +247,19 @@ def _find_tokens(
 @triton.jit
 def _attend_to_tiles(
     asking: tl.tuple,
+    soft_cap: tl.tensor,
     context: tl.tuple,
     first_tile: tl.tensor,
     stop_tile: tl.tensor,
     kv_heads: tl.constexpr,
     size: tl.constexpr,
     block_size: tl.constexpr,
+    block_stride: tl.constexpr,
     tile_keys: tl.constexpr,
 ) -> tl.tuple:
     """Each row's greatest score, its sum of weights and its weighted sum of values."""
     queries, query_positions, window, scale = asking
-    keys, values, table, stop_key = context
-    dims = tl.arange(0, queries.shape[1])[None, :]
+    keys, values, kv_head, table, stop_key = context
     top = tl.full([queries.shape[0]], NO_SCORE, tl.float32)
     total = tl.zeros([queries.shape[0]], tl.float32)
     sums = tl.zeros(queries.shape, tl.float32)
@@ -215,17 +267,19 @@ def _attend_to_tiles(
         key_positions = tile * tile_keys + tl.arange(0, tile_keys)
         is_written = key_positions < stop_key  # the other slots may hold NaN
         block = tl.load(table + key_positions // block_size, is_written, 0).to(tl.int64)
-        slots = block * block_size + key_positions % block_size
-        offsets = slots[:, None] * (kv_heads * size) + dims
-        wanted = is_written[:, None] & (dims < size)
-        scores = tl.dot(queries, tl.trans(tl.load(keys + offsets, wanted, 0.0))) * scale
+        blocks, wanted = block[:, None] * block_stride, is_written[:, None]
+        heads = key_positions[:, None] % block_size * kv_heads + kv_head
+        loaded = load_heads(keys, blocks, heads, wanted, queries, size, block_size * kv_heads)
+        scores = tl.dot(queries, tl.trans(loaded)) * scale
+        if soft_cap is not None:
+            scores = soft_capped(scores, soft_cap)
         distance = query_positions[:, None] - key_positions[None, :]
         scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * shrink + tl.sum(weights, 1)
-        tile_values = tl.load(values + offsets, wanted, 0.0)
-        sums = tl.dot(weights.to(tile_values.dtype), tile_values, sums * shrink[:, None])
+        loaded = load_heads(values, blocks, heads, wanted, queries, size, block_size * kv_heads)
+        sums = tl.dot(weights.to(queries.dtype), loaded, sums * shrink[:, None])
     return top[:, None], total[:, None], sums
 
 
@@ -235,6 +289,7 @@ def _merge(
     partials: tl.tensor,
     statistics: tl.tensor,
     positions: tl.tensor,
+    sinks: tl.tensor,
     splits: tl.tensor,
     window: tl.tensor,
     size: tl.constexpr,
@@ -252,7 +307,9 @@ def _merge(
         its_top, its_total = tl.load(statistics + 2 * entry), tl.load(statistics + 2 * entry + 1)
         its_sums = tl.load(partials + entry * size + dims, dims < size, 0.0)
         top, total, sums = _fold(top, total, sums, its_top, its_total, its_sums)
-    tl.store(out + row * size + dims, sums * (1 / total), dims < size)
+    tl.store(
+        out + row * size + dims, _finish(top, total, sums, sinks, tl.program_id(1)), dims < size
+    )
 
 
 @triton.jit
@@ -267,6 +324,15 @@ def _fold(
     new_top = tl.maximum(top, its_top)
     ours, its = tl.exp2(top - new_top), tl.exp2(its_top - new_top)
     return new_top, total * ours + its_total * its, sums * ours + its_sums * its
+
+
+@triton.jit
+def _finish(
+    top: tl.tensor, total: tl.tensor, sums: tl.tensor, sinks: tl.tensor, head: tl.tensor
+) -> tl.tensor:
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head) * LOG2_E - top)  # infinity gives 0, rightly
+    return sums * (1 / total)
 
 
 @triton.jit

@@ -3,21 +3,33 @@
 Temporaries come from torch's caching allocator, or from the graphs' shared pool when recorded.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import starmap
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from warmkv.gc_pause import collector_paused
-from warmkv.kernels.cuda import rowwise, sampling
+from warmkv.kernels.cuda import blocks, rowwise, sampling
 from warmkv.kernels.cuda.attention import TritonAttention
+from warmkv.kernels.cuda.experts import CudaExperts, Stacked
 from warmkv.kernels.cuda.flash import FlashAttention
 from warmkv.kernels.cuda.matmul import Matrix
-from warmkv.kernels.interface import Batch, BlockShapes, Heads, KVBlocks
-from warmkv.kernels.weights import Weight, WeightFormat, format_of
+from warmkv.kernels.interface import (
+    PLAIN_SCORING,
+    Activation,
+    Batch,
+    BlockShapes,
+    Heads,
+    KVBlocks,
+    Projection,
+    Routing,
+    Scoring,
+)
+from warmkv.kernels.weights import Quantized, Weight, WeightFormat, format_of
 
 
 @dataclass(frozen=True)
@@ -25,8 +37,11 @@ class CudaLinear:
     matrix: Matrix
     bias: Tensor | None
     exact: bool
+    input_order: Tensor | None = None
 
     def multiply(self, out: Tensor, x: Tensor) -> None:
+        if self.input_order is not None:
+            x = x.index_select(1, self.input_order)
         # Logits go to Triton too, which stores its float32 sums without rounding them to 16 bits.
         if self.exact or self.matrix.scales is not None or out.dtype != x.dtype:
             self.matrix.multiply(out, x, self.bias, exact=self.exact)
@@ -42,16 +57,19 @@ class CudaLinear:
 @dataclass(frozen=True)
 class CudaGatedLinear:
     gate_up: CudaLinear
+    activation: Activation
 
     def multiply(self, out: Tensor, x: Tensor) -> None:
         both = out.new_empty(len(out), 2 * out.shape[1])
         self.gate_up.multiply(both, x)
-        rowwise.silu_multiply(out, both)
+        rowwise.activate(out, both, self.activation)
 
 
 class CudaKernels:
     add_norm = staticmethod(rowwise.add_norm)
-    rotate_and_store = staticmethod(rowwise.rotate_and_store)
+    normalize = staticmethod(rowwise.normalize)
+    soft_cap = staticmethod(rowwise.soft_cap)
+    rotate_and_store = staticmethod(blocks.rotate_and_store)
     sample = staticmethod(sampling.sample)
     log_sum_exp = staticmethod(sampling.log_sum_exp)
 
@@ -64,28 +82,58 @@ class CudaKernels:
         self.exact = exact
         self.attention = FlashAttention() if flash else TritonAttention(exact)
         self.formats: set[WeightFormat] = set()  # of the weights so far, for the guard
+        self.expert_formats: set[WeightFormat] = set()
         self._graph_pool: Any = None  # graphs never run side by side, so they share temporaries
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> CudaLinear:
-        matrix = Matrix.upload(weight, self.device, self.dtype)
-        if bias is not None:
-            bias = bias.to(self.device, self.dtype, copy=True)
         self.formats.add(format_of(weight, bias))
-        return CudaLinear(matrix, bias, self.exact)
+        order = weight.input_order if isinstance(weight, Quantized) else None
+        order = None if order is None else order.to(self.device, copy=True)
+        return CudaLinear(*self._upload(weight, bias), self.exact, order)
 
-    def gated_linear(self, gate_up: Weight, bias: Tensor | None = None) -> CudaGatedLinear:
-        return CudaGatedLinear(self.linear(gate_up, bias))
+    def gated_linear(
+        self, gate_up: Weight, bias: Tensor | None = None, activation: Activation = Activation.SILU
+    ) -> CudaGatedLinear:
+        return CudaGatedLinear(self.linear(gate_up, bias), activation)
+
+    def experts(
+        self,
+        router: Projection,
+        gate_ups: Iterable[Projection],
+        downs: Iterable[Projection],
+        routing: Routing,
+        activation: Activation,
+    ) -> CudaExperts:
+        def upload(weight: Weight, bias: Tensor | None) -> tuple[Matrix, Tensor | None]:
+            self.expert_formats.add(format_of(weight, bias))
+            return self._upload(weight, bias)
+
+        count = router[0].shape[0]
+        gate_up, down = (Stacked.of(starmap(upload, it), count) for it in (gate_ups, downs))
+        return CudaExperts(*self._upload(*router), gate_up, down, routing, activation, self.exact)
+
+    def _upload(self, weight: Weight, bias: Tensor | None) -> tuple[Matrix, Tensor | None]:
+        matrix = Matrix.upload(weight, self.device, self.dtype)
+        return matrix, None if bias is None else bias.to(self.device, self.dtype, copy=True)
 
     def block_shapes(self, heads: Heads, block_size: int, dtype: torch.dtype) -> BlockShapes:
-        return (block_size, heads.kv, heads.size), (block_size, heads.kv, heads.size)
+        shape = blocks.block_shape(heads, block_size, dtype)
+        return shape, shape
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def attend(
-        self, out: Tensor, qkv: Tensor, heads: Heads, kv: KVBlocks, batch: Batch, window: int | None
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        heads: Heads,
+        kv: KVBlocks,
+        batch: Batch,
+        window: int | None,
+        scoring: Scoring = PLAIN_SCORING,
     ) -> None:
-        self.attention(out, qkv, heads, kv, batch, window)
+        self.attention(out, qkv, heads, kv, batch, window, scoring)
 
     def prepare(self, calls: Callable[[], None]) -> Callable[[], None]:
         return calls

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warmkv.kernels.interface import Batch, Heads, KVBlocks
+from warmkv.kernels.interface import PLAIN_SCORING, Batch, Heads, KVBlocks, Scoring
 
 
 class FlashAttention:
@@ -17,13 +17,23 @@ class FlashAttention:
         self._library = flash_attn
 
     def __call__(
-        self, out: Tensor, qkv: Tensor, heads: Heads, kv: KVBlocks, batch: Batch, window: int | None
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        heads: Heads,
+        kv: KVBlocks,
+        batch: Batch,
+        window: int | None,
+        scoring: Scoring = PLAIN_SCORING,
     ) -> None:
+        assert scoring.sinks is None
         queries = qkv.view(len(qkv), -1, heads.size)[:, : heads.query]
         # The mask is aligned at the bottom right: a sequence's last query sees all of its keys.
         shared = {
             "block_table": batch.block_table,
             "causal": True,
+            "softmax_scale": scoring.scale,
+            "softcap": scoring.soft_cap or 0.0,
             "window_size": (window - 1, 0) if window else (-1, -1),
         }
         if batch.longest_query == 1:

@@ -11,19 +11,23 @@ import torch
 from torch import Tensor
 
 from warmkv.kernels.checks import (
+    WINDOW,
     Case,
     Shapes,
+    cache_case,
+    experts_case,
     first_fault,
     gate_case,
     indices,
     is_close,
     lookup_case,
     matmul_case,
+    random_norm,
     random_rows,
 )
 from warmkv.kernels.cuda import attention
 from warmkv.kernels.cuda.backend import CudaKernels
-from warmkv.kernels.interface import Batch, Kernels, KVBlocks, Norm, Rotation
+from warmkv.kernels.interface import Batch, Branch, Kernels, KVBlocks
 
 Spans = list[tuple[int, int]]  # for each sequence of a step, the positions that it computes
 
@@ -32,9 +36,12 @@ VOCAB = 9008
 SAMPLING_CONTROLS = [[0, 0, 1, 0, 0], [1, 0, 1, 0, 0.3], [2, 9, 0.8, 0, 0.7], [2, 0, 1, 0.1, 0.9]]
 
 
-def find_fault(kernels: CudaKernels, shapes: Shapes) -> str | None:
+def find_fault(
+    kernels: CudaKernels, shapes: Shapes, kv_dtype: torch.dtype | None = None
+) -> str | None:
     """A sentence on the first kernel that is wrong or cannot run, if there is one."""
-    fault = first_fault(kernels, cases(kernels, shapes), partial(agrees, dtype=kernels.dtype))
+    named = cases(kernels, shapes, kv_dtype)
+    fault = first_fault(kernels, named, partial(agrees, dtype=kernels.dtype))
     return fault or (_find_inexact(kernels, shapes) if kernels.exact else None)
 
 
@@ -42,19 +49,31 @@ def agrees(got: Tensor, wanted: Tensor, dtype: torch.dtype) -> bool:
     return is_close(got, wanted, max(ROUNDINGS_ALLOWED * torch.finfo(dtype).eps, 1e-5))
 
 
-def cases(kernels: CudaKernels, shapes: Shapes) -> Iterator[tuple[str, Case]]:
+def cases(
+    kernels: CudaKernels, shapes: Shapes, kv_dtype: torch.dtype | None = None
+) -> Iterator[tuple[str, Case]]:
     yield "residual and RMSNorm", partial(norm_case, shapes=shapes)
     mixed, large, decodes = _steps(shapes)
     yield "rotation and cache write", partial(rotation_case, shapes=shapes, spans=mixed)
     for spans in (mixed, large, decodes[:2], decodes):
-        for window in (None, 70) if shapes.windowed else (None,):
+        for window in (None, WINDOW) if shapes.windowed else (None,):
             case = partial(attention_case, shapes=shapes, spans=spans, window=window)
             yield f"{kernels.attention.name} attention", case
+    if kv_dtype == torch.int8:
+        context = large[-1][1]
+        case = partial(cache_case, shapes=shapes, kv_dtype=torch.int8, is_8_bit=True)
+        yield "8-bit KV", partial(case, context=context, steps=(1, context))
+    for form in list(kernels.expert_formats):
+        for tokens in (1, 60, 390):
+            yield "experts", partial(experts_case, form=form, shapes=shapes, tokens=tokens)
+    if shapes.soft_caps:
+        yield "soft cap", soft_cap_case
     for form in list(kernels.formats):
         for tokens in (3, 40, 130):
             yield f"{form.bits}-bit matmul", partial(matmul_case, form=form, tokens=tokens)
-        yield f"{form.bits}-bit embedding", partial(lookup_case, form=form)
-        yield "SiLU-multiply", partial(gate_case, form=form)
+        if not form.is_reordered:
+            yield f"{form.bits}-bit embedding", partial(lookup_case, form=form)
+        yield "activation", partial(gate_case, form=form, activation=shapes.activation)
     yield "sampling", sampling_case
     yield "log-sum-exp", normalizer_case
 
@@ -76,25 +95,35 @@ def _find_inexact(kernels: CudaKernels, shapes: Shapes) -> str | None:
         alone, among = (matmul_case(kernels, form, tokens)[0] for tokens in (1, 130))
         if not torch.equal(alone[0], among[0]):
             return f"The {form.bits}-bit matmul kernel is not exact."
+    for form in list(kernels.expert_formats):
+        alone, among = (experts_case(kernels, form, shapes, tokens)[0] for tokens in (1, 130))
+        if not torch.equal(alone[0], among[0]):
+            return "The experts kernel is not exact."
     return None
 
 
 def norm_case(kernels: Kernels, shapes: Shapes) -> list[Tensor]:
     first, residual, delta = (random_rows(kernels, seed, 3, shapes.hidden) for seed in range(3))
-    norm = Norm(random_rows(kernels, 3, 1, shapes.hidden)[0], 1e-2)
+    norm, other = (random_norm(kernels, seed, shapes.hidden) for seed in range(2))
     kernels.add_norm(first, residual, None, norm)
-    kernels.add_norm(delta, residual, delta, norm)
+    kernels.add_norm(delta, residual, delta, norm, Branch(0.7))
+    if shapes.branch_norms:
+        kernels.add_norm(delta, residual, delta, None, Branch(1, other))
+        kernels.normalize(first[:, 16:], random_norm(kernels, 2, shapes.hidden - 16))
     return [first, residual, delta]
+
+
+def soft_cap_case(kernels: Kernels) -> list[Tensor]:
+    logits = 20 * random_rows(kernels, 0, 3, VOCAB).float()
+    kernels.soft_cap(logits, 30)
+    return [logits]
 
 
 def rotation_case(kernels: Kernels, shapes: Shapes, spans: Spans) -> list[Tensor]:
     qkv, blocks, batch = random_step(kernels, shapes, spans)
-    size = shapes.heads.size
-    table = random_rows(kernels, 3, max(stop for _, stop in spans), size).float()
-    norms = [Norm(weight.clone(), 1e-2) for weight in random_rows(kernels, 4, 2, size)]
-    rotation = Rotation(table, *(norms if shapes.qk_norm else ()))
+    rotation = shapes.rotation(kernels, max(stop for _, stop in spans))
     kernels.rotate_and_store(qkv, shapes.heads, rotation, blocks, batch)
-    return [qkv[:, : shapes.heads.query * size], blocks.keys, blocks.values]
+    return [qkv[:, : shapes.heads.query * shapes.heads.size], blocks.keys, blocks.values]
 
 
 def attention_case(
@@ -102,7 +131,7 @@ def attention_case(
 ) -> list[Tensor]:
     qkv, blocks, batch = random_step(kernels, shapes, spans)
     out = qkv.new_zeros(len(qkv), shapes.heads.query * shapes.heads.size)
-    kernels.attend(out, qkv, shapes.heads, blocks, batch, window)
+    kernels.attend(out, qkv, shapes.heads, blocks, batch, window, shapes.scoring(kernels))
     return [out]
 
 

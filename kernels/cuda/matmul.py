@@ -14,11 +14,12 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from warmkv.kernels.weights import Quantized, Weight
+from warmkv.kernels.weights import FLOAT16_GAIN, Quantized, Weight
 
 LOOKUP_INPUTS = 512
 BAND_TILES = tl.constexpr(8)  # neighbouring programs share this many tiles of tokens in L2
 TWO_TO_THE_23 = tl.constexpr(0x4B000000)  # as float32; its lowest bits count whole numbers
+E4M3_GAIN, E2M1_GAIN = (tl.constexpr(FLOAT16_GAIN[it]) for it in ("e4m3", "e2m1"))
 
 
 class Tile(NamedTuple):
@@ -46,7 +47,7 @@ class Matrix:
     scales: Tensor | None = None  # as in `Quantized`
     zeros: Tensor | None = None
     bits: int = 16
-    group_size: int = 0
+    group_size: int = 0  # with scales but no zeros, the codes are floats
 
     @classmethod
     def upload(cls, weight: Weight, device: torch.device, dtype: torch.dtype) -> Self:
@@ -56,9 +57,8 @@ class Matrix:
         if weight.bits == 4:
             codes = functional.pad(codes, (0, codes.shape[1] % 2))
             codes = codes[:, 0::2] | codes[:, 1::2] << 4
-        scales, zeros = (
-            part.to(device, copy=True).contiguous() for part in (weight.scales, weight.zeros)
-        )
+        scales = weight.scales.to(device, copy=True).contiguous()
+        zeros = None if weight.zeros is None else weight.zeros.to(device, copy=True).contiguous()
         return cls(
             weight.shape[1], codes.contiguous(), scales, zeros, weight.bits, weight.group_size
         )
@@ -72,14 +72,14 @@ class Matrix:
             tile_outputs=tile.outputs,
             num_warps=tile.warps,
             num_stages=tile.stages,
-            **self._arguments(tile.inputs),
+            **self.arguments(tile.inputs),
         )
 
     def lookup(self, out: Tensor, row_ids: Tensor) -> None:
         grid = len(out), triton.cdiv(self.inputs, LOOKUP_INPUTS)
-        _lookup[grid](out, row_ids, num_warps=1, **self._arguments(LOOKUP_INPUTS))
+        _lookup[grid](out, row_ids, num_warps=1, **self.arguments(LOOKUP_INPUTS))
 
-    def _arguments(self, tile_inputs: int) -> dict[str, Any]:
+    def arguments(self, tile_inputs: int) -> dict[str, Any]:
         return {
             "data": self.data,
             "scales": self.scales,
@@ -122,9 +122,26 @@ def _multiply(
     x_rows = x + tl.minimum(token, tokens - 1).to(tl.int64)[None, :] * inputs
     rows = tl.minimum(output, outputs - 1).to(tl.int64)[:, None]
     matrix = (data, row_length, group_size, inputs)
+    sums = multiply_tile(matrix, scales, zeros, bias, rows, x_rows, bits, run, tile_inputs)
+    inside = (output < outputs)[:, None] & (token < tokens)[None, :]
+    tl.store(out + token.to(tl.int64)[None, :] * outputs + output[:, None], sums, inside)
 
-    # Weights are the left operand, the only one that Hopper's tensor cores take from registers.
-    sums = tl.zeros([tile_outputs, tile_tokens], tl.float32)
+
+@triton.jit
+def multiply_tile(
+    matrix: tl.tuple,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,  # [outputs, 1], of the matrix
+    x_rows: tl.tensor,  # [1, tokens], as pointers
+    bits: tl.constexpr,
+    run: tl.constexpr,
+    tile_inputs: tl.constexpr,
+) -> tl.tensor:
+    """Weights are the left operand, the only one that Hopper's tensor cores take from registers."""
+    inputs = matrix[3]
+    sums = tl.zeros([rows.shape[0], x_rows.shape[1]], tl.float32)
     for step in range(tl.cdiv(inputs, tile_inputs)):
         columns = step * tile_inputs + tl.arange(0, tile_inputs)[:, None]
         activations = tl.load(x_rows + columns, columns < inputs, 0.0)
@@ -132,8 +149,7 @@ def _multiply(
         sums = tl.dot(weights.to(activations.dtype), activations, sums)
     if bias is not None:
         sums += tl.load(bias + rows).to(tl.float32)
-    inside = (output < outputs)[:, None] & (token < tokens)[None, :]
-    tl.store(out + token.to(tl.int64)[None, :] * outputs + output[:, None], sums, inside)
+    return sums
 
 
 @triton.jit
@@ -180,9 +196,12 @@ def _load_weights(
         starts = step * tile_inputs + tl.arange(0, tile_inputs // run)[None, :] * run
         groups = rows * tl.cdiv(inputs, group_size) + tl.minimum(starts, inputs - 1) // group_size
         codes = tl.reshape(weights, [rows.shape[0], tile_inputs // run, run])
-        steps = _offset_float(codes) - _offset_float(tl.load(zeros + groups))[:, :, None]
-        scaled = steps * tl.load(scales + groups).to(tl.float32)[:, :, None]
-        weights = tl.reshape(scaled, [rows.shape[0], tile_inputs])
+        scale = tl.load(scales + groups).to(tl.float32)[:, :, None]
+        if zeros is None:
+            steps, scale = _as_float16(codes, bits), scale * (E4M3_GAIN if bits == 8 else E2M1_GAIN)
+        else:
+            steps = _offset_float(codes) - _offset_float(tl.load(zeros + groups))[:, :, None]
+        weights = tl.reshape(steps * scale, [rows.shape[0], tile_inputs])
     return weights
 
 
@@ -190,3 +209,12 @@ def _load_weights(
 def _offset_float(codes: tl.tensor) -> tl.tensor:
     """`2**23 + codes`, by setting bits: converting integers runs at a fraction of that speed."""
     return (codes.to(tl.int32) | TWO_TO_THE_23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _as_float16(codes: tl.tensor, bits: tl.constexpr) -> tl.tensor:
+    """The bits of e4m3 or e2m1 in a float16's fields. sm_80 has no conversion of its own."""
+    sign: tl.constexpr = 1 << (bits - 1)
+    wide = codes.to(tl.uint16)
+    moved = (wide & sign) << (16 - bits) | (wide & (sign - 1)) << (7 if bits == 8 else 9)
+    return moved.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)

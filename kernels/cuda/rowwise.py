@@ -4,41 +4,50 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warmkv.kernels.interface import Batch, Heads, KVBlocks, Norm, Rotation
+from warmkv.kernels import interface
+from warmkv.kernels.interface import PLAIN_BRANCH, Activation, Branch, Norm
 
-GATE_TILE = 1024
+TILE = 1024
+
+SILU, GELU = tl.constexpr(int(Activation.SILU)), tl.constexpr(int(Activation.GELU))
+GELU_LINEAR, GELU_CUBIC = tl.constexpr(interface.GELU_LINEAR), tl.constexpr(interface.GELU_CUBIC)
+ALPHA, LIMIT = tl.constexpr(interface.SWIGLU_ALPHA), tl.constexpr(interface.SWIGLU_LIMIT)
 
 
-def add_norm(out: Tensor, residual: Tensor, delta: Tensor | None, norm: Norm) -> None:
+def add_norm(
+    out: Tensor,
+    residual: Tensor,
+    delta: Tensor | None,
+    norm: Norm | None,
+    branch: Branch = PLAIN_BRANCH,
+) -> None:
     tokens, features = residual.shape
     padded = triton.next_power_of_2(features)
     _add_norm[tokens,](
-        *(out, residual, delta, norm.weight, norm.epsilon, features, padded),
+        *(out, residual, delta, *(norm or (None, 0.0)), *(branch.norm or (None, 0.0))),
+        *(float(branch.scale), residual.stride(0), features, padded),
         num_warps=min(max(padded // 512, 1), 16),
     )
 
 
-def silu_multiply(out: Tensor, gate_up: Tensor) -> None:
+def normalize(x: Tensor, norm: Norm) -> None:
+    add_norm(x, x, None, norm)
+
+
+def activate(out: Tensor, gate_up: Tensor, activation: Activation) -> None:
     tokens, features = out.shape
-    _silu_multiply[tokens, triton.cdiv(features, GATE_TILE)](out, gate_up, features, GATE_TILE)
+    _activate[tokens, triton.cdiv(features, TILE)](out, gate_up, features, int(activation), TILE)
 
 
-def rotate_and_store(
-    qkv: Tensor, heads: Heads, rotation: Rotation, kv: KVBlocks, batch: Batch
-) -> None:
-    group = heads.query // heads.kv
-    _rotate_and_store[len(qkv), heads.kv](
-        *(qkv, kv.keys, kv.values, rotation.table),
-        *(rotation.query_norm or (None, 0.0)),
-        *(rotation.key_norm or (None, 0.0)),
-        *(batch.positions, batch.sequence_ids, batch.block_table, batch.block_table.stride(0)),
-        group=group,
-        padded_group=triton.next_power_of_2(group),
-        half=heads.size // 2,
-        padded_half=triton.next_power_of_2(heads.size // 2),
-        block_size=kv.block_size,
-        num_warps=1,  # a second could read a query that the first has already rotated
-    )
+def soft_cap(logits: Tensor, cap: float) -> None:
+    tokens, features = logits.shape
+    _soft_cap[tokens, triton.cdiv(features, TILE)](logits, float(cap), features, TILE)
+
+
+@triton.jit
+def soft_capped(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """`cap * tanh(x / cap)`."""
+    return cap * (2 * tl.sigmoid(x * (2 / cap)) - 1)
 
 
 @triton.jit
@@ -48,96 +57,64 @@ def _add_norm(
     delta: tl.tensor,
     weight: tl.tensor,
     epsilon: tl.tensor,
+    branch_weight: tl.tensor,
+    branch_epsilon: tl.tensor,
+    branch_scale: tl.tensor,
+    stride: tl.constexpr,
     features: tl.constexpr,
     padded: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, padded)
-    offsets, inside = tl.program_id(0).to(tl.int64) * features + columns, columns < features
+    offsets, inside = tl.program_id(0).to(tl.int64) * stride + columns, columns < features
     x = tl.load(residual + offsets, inside, 0.0)
     if delta is not None:
-        x = (x.to(tl.float32) + tl.load(delta + offsets, inside, 0.0).to(tl.float32)).to(x.dtype)
-    wide = x.to(tl.float32)
-    normed = wide * tl.rsqrt(tl.sum(wide * wide) / features + epsilon)
-    # The sum is a barrier: every thread has now read what these stores overwrite.
+        addend = tl.load(delta + offsets, inside, 0.0).to(tl.float32)
+        addend = _normalized(addend, branch_weight, branch_epsilon, features) * branch_scale
+        x = (x.to(tl.float32) + addend).to(x.dtype)
+    normed = _normalized(x.to(tl.float32), weight, epsilon, features)
+    tl.debug_barrier()  # every thread has now read what these stores overwrite
     if delta is not None:
         tl.store(residual + offsets, x, inside)
-    tl.store(out + offsets, normed * tl.load(weight + columns, inside, 0.0).to(tl.float32), inside)
+    tl.store(out + offsets, normed, inside)
 
 
 @triton.jit
-def _silu_multiply(
-    out: tl.tensor, gate_up: tl.tensor, features: tl.tensor, tile: tl.constexpr
+def _normalized(
+    x: tl.tensor, weight: tl.tensor, epsilon: tl.tensor, features: tl.constexpr
+) -> tl.tensor:
+    if weight is not None:
+        columns = tl.arange(0, x.shape[0])
+        x *= tl.rsqrt(tl.sum(x * x) / features + epsilon)
+        x *= tl.load(weight + columns, columns < features, 0.0).to(tl.float32)
+    return x
+
+
+@triton.jit
+def _activate(
+    out: tl.tensor,
+    gate_up: tl.tensor,
+    features: tl.tensor,
+    activation: tl.constexpr,
+    tile: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * features
     columns = tl.program_id(1) * tile + tl.arange(0, tile)
     inside = columns < features
     gate = tl.load(gate_up + 2 * row + columns, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + 2 * row + features + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row + columns, gate * tl.sigmoid(gate) * up, inside)
-
-
-@triton.jit(
-    do_not_specialize=["table_stride"],
-    do_not_specialize_on_alignment=["positions", "sequence_ids"],
-)
-def _rotate_and_store(
-    qkv: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    angles: tl.tensor,
-    query_norm: tl.tensor,
-    query_epsilon: tl.tensor,
-    key_norm: tl.tensor,
-    key_epsilon: tl.tensor,
-    positions: tl.tensor,
-    sequence_ids: tl.tensor,
-    block_table: tl.tensor,
-    table_stride: tl.tensor,
-    group: tl.constexpr,
-    padded_group: tl.constexpr,
-    half: tl.constexpr,
-    padded_half: tl.constexpr,
-    block_size: tl.constexpr,
-) -> None:
-    """One KV head of one token, and that head's group of queries."""
-    token, kv_head, kv_heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    position = tl.load(positions + token).to(tl.int64)
-    table = block_table + tl.load(sequence_ids + token).to(tl.int64) * table_stride
-    slot = tl.load(table + position // block_size).to(tl.int64) * block_size + position % block_size
-    size: tl.constexpr = 2 * half
-    members, dims = tl.arange(0, padded_group)[:, None], tl.arange(0, padded_half)[None, :]
-    inside = dims < half
-    cos = tl.load(angles + position * size + dims, inside, 0.0)
-    sin = tl.load(angles + position * size + half + dims, inside, 0.0)
-
-    row = qkv + token * (group + 2) * kv_heads * size + dims
-    queries, in_group = row + (kv_head * group + members) * size, inside & (members < group)
-    _rotate(queries, queries, in_group, cos, sin, query_norm, query_epsilon, half)
-    key, cached = row + (kv_heads * group + kv_head) * size, (slot * kv_heads + kv_head) * size
-    _rotate(keys + cached + dims, key, inside, cos, sin, key_norm, key_epsilon, half)
-    for start in tl.static_range(0, size, half):
-        value = tl.load(key + kv_heads * size + start, inside)
-        tl.store(values + cached + start + dims, value, inside)
+    if activation == SILU:
+        opening = gate
+    elif activation == GELU:
+        opening = gate * (GELU_LINEAR + GELU_CUBIC * gate * gate)
+    else:  # written so that NaN stays NaN
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+        opening = ALPHA * gate
+    tl.store(out + row + columns, gate * tl.sigmoid(opening) * up, inside)
 
 
 @triton.jit
-def _rotate(
-    target: tl.tensor,  # [heads, padded half], pointing at the first halves
-    source: tl.tensor,
-    inside: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    norm: tl.tensor,
-    epsilon: tl.tensor,
-    half: tl.constexpr,
-) -> None:
-    first = tl.load(source, inside, 0.0).to(tl.float32)
-    second = tl.load(source + half, inside, 0.0).to(tl.float32)
-    if norm is not None:
-        dims = tl.arange(0, first.shape[1])[None, :]
-        squares = tl.sum(first * first + second * second, 1, keep_dims=True)
-        scale = tl.rsqrt(squares / (2 * half) + epsilon)
-        first *= scale * tl.load(norm + dims, dims < half, 0.0).to(tl.float32)
-        second *= scale * tl.load(norm + half + dims, dims < half, 0.0).to(tl.float32)
-    tl.store(target, first * cos - second * sin, inside)
-    tl.store(target + half, second * cos + first * sin, inside)
+def _soft_cap(logits: tl.tensor, cap: tl.tensor, features: tl.tensor, tile: tl.constexpr) -> None:
+    columns = tl.program_id(1) * tile + tl.arange(0, tile)
+    places, inside = logits + tl.program_id(0).to(tl.int64) * features + columns, columns < features
+    tl.store(places, soft_capped(tl.load(places, inside, 0.0), cap), inside)

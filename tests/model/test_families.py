@@ -7,11 +7,11 @@ import sys
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support.engines import build_engine, make_request, run_requests
 from tests.support.logits import load_decoder, logits_of, open_weights
-from tests.support.models import edit_config, edit_tensors, save_tiny_model
+from tests.support.models import TINY, edit_config, edit_tensors, save_tiny_model
 
 TOKENS = torch.randint(301, (100,), generator=torch.Generator().manual_seed(0))
 TOLERANCE = 3e-4
@@ -25,6 +25,34 @@ ALTERNATE = {"layer_types": ["sliding_attention", "full_attention"]} | WINDOW
 def rope(kind, **parameters):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **parameters}}
 
+
+GRANITE = {
+    "embedding_multiplier": 12,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 4,
+    "rms_norm_eps": 0.1,
+}
+GRANITE_4 = GRANITE | {
+    "layer_types": ["attention"] * 2,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 88,
+    "mamba_n_heads": 8,
+}
+GEMMA = ALTERNATE | {"head_dim": 20, "query_pre_attn_scalar": 24}
+TWO_ROPES = {
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    }
+}
+FACTORS = {"short_factor": [1, 1.1, 1.2, 1.3], "long_factor": [1, 3, 9, 27]}
+LONG_ROPE = (
+    rope("longrope", **FACTORS, partial_rotary_factor=2 / 3) | ORIGINAL | {"pad_token_id": 0}
+)
+GLM = {"head_dim": 16, "pad_token_id": 0}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+QWEN_MOE = {"num_experts": 35, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 
 MODELS = {
     "llama 2": ("llama", torch.float16, {"num_key_value_heads": 6}),
@@ -54,6 +82,39 @@ MODELS = {
     "mistral": ("mistral", torch.bfloat16, WINDOW),
     "mistral with no window": ("mistral", torch.float16, {"sliding_window": None, "head_dim": 32}),
     "ministral": ("ministral", torch.float32, ALTERNATE | {"head_dim": 12}),
+    "smollm3": ("smollm3", torch.bfloat16, {"no_rope_layers": [1, 0], "pad_token_id": 0}),
+    "granite": ("granite", torch.float32, GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granite 4": (
+        "granitemoehybrid",
+        torch.bfloat16,
+        GRANITE_4 | {"position_embedding_type": "rope"},
+    ),
+    "granite 4 without rotation": ("granitemoehybrid", torch.float32, GRANITE_4),
+    "gemma 2": (
+        "gemma2",
+        torch.float32,
+        GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
+    ),
+    "gemma 3": ("gemma3_text", torch.bfloat16, GEMMA | TWO_ROPES | {"head_dim": 256}),
+    "phi 3": ("phi3", torch.bfloat16, WINDOW | {"pad_token_id": 0}),
+    "phi 4 mini": ("phi3", torch.float32, LONG_ROPE),
+    "olmo 2": ("olmo2", torch.bfloat16, {}),
+    "olmo 3": ("olmo3", torch.float32, ALTERNATE | {"rope_scaling": {"rope_type": "yarn"} | YARN}),
+    "glm": ("glm", torch.float32, GLM),
+    "glm 4": ("glm4", torch.bfloat16, GLM),
+    "mixtral": ("mixtral", torch.bfloat16, EXPERTS),
+    "qwen3 moe": ("qwen3_moe", torch.bfloat16, QWEN_MOE | {"norm_topk_prob": True}),
+    "qwen3 moe with a dense layer": (
+        "qwen3_moe",
+        torch.float32,
+        QWEN_MOE | {"mlp_only_layers": [0]},
+    ),
+    "granite moe": ("granitemoe", torch.bfloat16, GRANITE | EXPERTS),
+    "gpt-oss": (
+        "gpt_oss",
+        torch.float32,
+        EXPERTS | WINDOW | {"head_dim": 16, "initializer_range": 0.3},
+    ),
 }
 
 
@@ -89,7 +150,9 @@ def test_a_model_agrees_with_transformers_cold_and_from_the_cache(tmp_path, name
 def test_the_default_arithmetic_is_twice_as_close_as_transformers_in_bfloat16(tmp_path, name):
     model_type, dtype, config = MODELS[name]
     reference = save_tiny_model(tmp_path, model_type, dtype, **config)
-    rounded = AutoModelForCausalLM.from_pretrained(tmp_path, dtype="bfloat16")
+    rounded = AutoModelForCausalLM.from_pretrained(
+        tmp_path, dtype="bfloat16", experts_implementation="eager"
+    )
     expected, theirs = (
         model(TOKENS[None]).logits[0, :-1].float().log_softmax(dim=1).gather(1, TOKENS[1:, None])
         for model in (reference, rounded)
@@ -119,6 +182,40 @@ def test_a_config_as_transformers_4_wrote_it_means_the_same(tmp_path, model_type
     edit_config(tmp_path, remove=newer, torch_dtype="float16", **written)
     assert open_weights(tmp_path)[0].dtype == "float16"
     assert_same_logits(tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32"))
+
+
+def test_longrope_takes_its_short_factors_where_max_model_len_allows(tmp_path):
+    reference = save_tiny_model(tmp_path, "phi3", **LONG_ROPE)
+    edit_config(tmp_path, auto_map={"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"})
+    with torch.no_grad():
+        expected = reference(TOKENS[None, :64]).logits[0]
+    short, long = (
+        logits_of(load_decoder(tmp_path, max_model_len=it), TOKENS[:64]) for it in (64, 65)
+    )
+    assert (short - expected).abs().max() < TOLERANCE < (long - expected).abs().max() / 100
+
+
+@pytest.mark.parametrize("is_original", [True, False], ids=["as published", "as named in memory"])
+@pytest.mark.parametrize(
+    ("model_type", "text", "ties"),
+    [
+        ("gemma3", {"model_type": "gemma3_text"} | GEMMA, True),
+        ("mistral3", {"model_type": "mistral", "head_dim": 12}, True),
+        ("mistral3", {"model_type": "mistral", "head_dim": 12}, False),
+    ],
+)
+def test_a_multimodal_checkpoint_loads_its_language_model(
+    tmp_path, model_type, text, ties, is_original
+):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    vision |= {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14}
+    vision["model_type"] = "pixtral" if model_type == "mistral3" else "siglip_vision_model"
+    parts = {"text_config": TINY | text, "vision_config": vision, "mm_tokens_per_image": 4}
+    config = AutoConfig.for_model(model_type, **parts, tie_word_embeddings=ties)
+    torch.manual_seed(0)
+    reference = AutoModelForImageTextToText.from_config(config).eval()
+    reference.save_pretrained(tmp_path, save_original_format=is_original)
+    assert_same_logits(tmp_path, reference)
 
 
 def test_shards_are_those_of_the_index_whatever_else_the_folder_holds(tmp_path):

@@ -98,5 +98,5 @@ def test_a_log_gets_progress_lines_that_reach_the_total(llama, monkeypatch, capl
     monkeypatch.setattr(loader, "LOG_PERIOD_S", 0)
     with caplog.at_level(logging.INFO, logger=loader.__name__):
         load_decoder(llama)
-    assert caplog.messages[0] == "Loading weights: 1 of 16 matrices."
-    assert caplog.messages[-1] == "Loading weights: 16 of 16 matrices."
+    assert caplog.messages[0] == "Loading weights: 0 of 21 tensors."
+    assert caplog.messages[-1] == "Loading weights: 21 of 21 tensors."

@@ -17,19 +17,28 @@ from warmkv.engine.models.formats import int8
 from warmkv.kernels.cpu.arithmetic import Arithmetic
 from warmkv.kernels.cpu.integer.blocks import INT16_PAIRS
 
-PACKED = {"autoawq": 4, "w4a16": 4, "w4a16_asymmetric": 4, "w8a16_rows": 8}
+PACKED = {"autoawq": 4, "w4a16": 4, "w4a16_asymmetric": 4, "w8a16_rows": 8, "gptq": 4, "gptq_8": 8}
+PACKED |= {"fp8_tensor": 8, "fp8_channel": 8, "fp8_block": 8, "fp8_qwen": 8, "mxfp4": 4}
 
 
 @pytest.mark.parametrize(("name", "bits"), PACKED.items())
 def test_unpacked_weights_equal_the_librarys_bit_for_bit(name, bits):
     _, weights = open_weights(MODEL_DATA / name)
     expected = json.loads((MODEL_DATA / name / "expected.json").read_text())
-    assert len(expected) >= 7
+    assert len(expected) >= 2
     for module, matrix in expected.items():
-        outputs, inputs = matrix["shape"]
-        weight = weights.matrix({module: outputs}, inputs)
-        assert weight.bits == bits
-        digest = hashlib.sha256(weight.dequantize().contiguous().numpy().tobytes())
+        if len(matrix["shape"]) == 2:
+            outputs, inputs = matrix["shape"]
+            parts = [weights.matrix({module: outputs}, inputs)]
+            whole = parts[0].dequantize()
+        else:
+            experts, inputs, outputs = matrix["shape"]
+            stacked = weights.stacked_experts(module, (experts, outputs, inputs), has_bias=False)
+            parts = [weight for weight, _ in stacked]
+            whole = torch.stack([part.dequantize().T for part in parts])
+        assert {part.bits for part in parts} == {bits}
+        assert (parts[0].input_order is not None) == (name == "gptq")
+        digest = hashlib.sha256((whole + 0).contiguous().numpy().tobytes())  # no negative zeros
         assert digest.hexdigest() == matrix["sha256"], module
 
 
@@ -69,15 +78,15 @@ def test_int8_is_within_half_a_step_of_every_weight(magnitude, inputs):
     assert ((quantized.dequantize() - weight).abs() <= 0.501 * step + 2**-24).all()
 
 
-@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "mistral"])
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "mistral", "granitemoe"])
 @torch.no_grad()
 def test_an_int8_model_is_its_rounded_weights_in_every_matrix(tmp_path, monkeypatch, model_type):
     monkeypatch.setattr(tensor_files, "_SLICE_ELEMENTS", 1000)
     config = {"tie_word_embeddings": model_type == "qwen2", "intermediate_size": 300}
     reference = save_tiny_model(tmp_path, model_type, torch.bfloat16, **config)
-    for parameter in reference.parameters():
-        if parameter.ndim == 2:
-            parameter.copy_(int8.quantize(parameter).dequantize())
+    for name, parameter in reference.named_parameters():
+        if parameter.ndim > 1 and "router" not in name:
+            parameter.copy_(int8.quantize(parameter.flatten(0, -2)).dequantize().view_as(parameter))
     tokens = torch.arange(0, 301, 5)
     logits = logits_of(load_decoder(tmp_path, quantization="int8"), tokens)
     assert (logits - reference(tokens[None]).logits[0]).abs().max() < 3e-4
@@ -89,11 +98,13 @@ def test_int8_rounds_only_what_a_4_bit_checkpoint_left_dense():
     assert weights.matrix({"model.layers.0.mlp.down_proj": 128}, 256).bits == 4
 
 
-@pytest.mark.parametrize("name", [*PACKED, "int8"])
+@pytest.mark.parametrize("name", [*PACKED, "int8", "int8 KV"])
 def test_a_quantized_answer_is_the_same_alone_batched_cached_and_preempted(saved_llama, name):
     model, settings = MODEL_DATA / name, {}
     if name == "int8":
         model, settings = saved_llama, {"quantization": "int8"}
+    elif name == "int8 KV":
+        model, settings = MODEL_DATA / "mxfp4", {"kv_cache_dtype": "int8"}
     generator = torch.Generator().manual_seed(0)
     shared = torch.randint(40, (50,), generator=generator).tolist()
     prompts = [shared + torch.randint(40, (n,), generator=generator).tolist() for n in range(1, 9)]

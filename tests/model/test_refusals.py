@@ -11,6 +11,7 @@ from tests.support.models import MODEL_DATA, edit_config, edit_tensors
 from warmkv.engine.errors import StartupError
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
+GPTQ = {"quant_method": "gptq", "bits": 4}
 
 
 def refusal(model, **settings):
@@ -24,7 +25,15 @@ def refusal(model, **settings):
     ("changes", "named"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"model_type": "mixtral"}, "mixtral"),
+        ({"model_type": "deepseek_v3"}, "deepseek_v3"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok"),
+        (
+            {"model_type": "mixtral", "quantization_config": GPTQ | {"desc_act": True}},
+            "activation order",
+        ),
+        ({"model_type": "granitemoehybrid", "mamba_n_heads": 8}, "linear_attention"),
+        ({"model_type": "gpt_oss", "swiglu_limit": 5}, "swiglu_limit"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 9.0}, "attn_logit_softcapping"),
         ({"model_type": "not-invented-yet"}, "not-invented-yet"),
         ({"model_type": None, "architectures": None}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
@@ -53,7 +62,14 @@ def refusal(model, **settings):
         ({"hidden_size": "72"}, "hidden_size"),
         ({"num_hidden_layers": None}, "num_hidden_layers"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps"),
-        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "gptq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ({"quantization_config": GPTQ | {"bits": 3}}, "bits to 3"),
+        ({"quantization_config": GPTQ | {"checkpoint_format": "marlin"}}, "marlin"),
+        ({"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "e5m2"),
+        (
+            {"quantization_config": {"quant_method": "fp8", "weight_block_size": [1]}},
+            "weight_block_size",
+        ),
         ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "gemv"),
         ({"quantization_config": {"quant_method": "awq", "backend": "llm-awq"}}, "llm-awq"),
         ({"quantization_config": {"quant_method": "awq", "bits": 3}}, "bits to 3"),
@@ -74,13 +90,13 @@ def test_a_config_option_that_is_not_implemented_is_named(llama, changes, named)
 @pytest.mark.parametrize(
     ("section", "option", "value"),
     [
-        ("top", "format", "float-quantized"),
+        ("top", "format", "nvfp4-pack-quantized"),
         ("top", "kv_cache_scheme", {"num_bits": 8}),
         ("top", "transform_config", {"config_groups": {"u": {"type": "hadamard"}}}),
         ("top", "sparsity_config", {"format": "sparse-24-bitmask"}),
         ("top", "config_groups", {}),
         ("scheme", "input_activations", {"num_bits": 8}),
-        ("weights", "actorder", "group"),
+        ("weights", "actorder", "novel"),
         ("weights", "num_bits", 3),
         ("weights", "strategy", "tensor"),
     ],
@@ -100,6 +116,19 @@ def test_a_projection_left_dense_beside_quantized_ones_is_named(tmp_path):
     folder = shutil.copytree(MODEL_DATA / "w4a16", tmp_path / "model")
     edit_tensors(folder, lambda tensors: tensors.update({f"{Q_PROJ}.weight": torch.ones(128, 128)}))
     assert f"{Q_PROJ}, " in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (lambda it: it.flip(0), "one activation order"),
+        (torch.zeros_like, "groups of 32"),
+    ],
+)
+def test_an_activation_order_that_cannot_be_followed_is_named(tmp_path, edit, named):
+    folder, name = shutil.copytree(MODEL_DATA / "gptq", tmp_path / "model"), f"{Q_PROJ}.g_idx"
+    edit_tensors(folder, lambda tensors: tensors.update({name: edit(tensors[name])}))
+    assert named in refusal(folder)
 
 
 def test_a_models_own_code_is_never_run(llama):

@@ -25,6 +25,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0}
         YARN | {"mscale": 0.7, "mscale_all_dim": 1.2},
         YARN | {"attention_factor": 1.3},
         YARN | {"original_max_position_embeddings": 64},
+        YARN | {"attn_factor": 0.8782488562869419},
     ],
 )
 def test_frequencies_and_amplitude_equal_those_of_transformers(scaling, head_size):
@@ -32,7 +33,7 @@ def test_frequencies_and_amplitude_equal_those_of_transformers(scaling, head_siz
     config = LlamaConfig(head_dim=head_size, max_position_embeddings=131072, rope_parameters=rope)
     frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
 
-    ours = read_scaling(config.rope_parameters, head_size, config.max_position_embeddings)
+    ours = read_scaling(config.rope_parameters, head_size, config.max_position_embeddings).rope
 
     unscaled = 1 / 5e5 ** (torch.arange(0, head_size, 2) / head_size)
     torch.testing.assert_close(unscaled * torch.tensor(ours.speeds), frequencies, rtol=2e-6, atol=0)

@@ -12,7 +12,7 @@ from tests.support.drafts import FREE_STEPS, Oracle, accepted, drafted, speculat
 from tests.support.engines import Driver, assert_clean, build_engine, make_request
 from tests.support.models import SMOL, edit_tensors
 from warmkv.engine.errors import StartupError
-from warmkv.engine.frontend.markers import HERMES
+from warmkv.engine.frontend.reply_formats import HERMES
 from warmkv.engine.frontend.reply_grammar import Calls, reply_grammar
 from warmkv.engine.frontend.tokenizer import Tokenizer
 from warmkv.engine.models.config import read_spec

@@ -12,11 +12,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.emulation import int8_dot_products
-from tests.support.logits import load_decoder, logits_of
+from tests.support.logits import load_decoder, logits_of, perplexity
 from tests.support.models import MODEL_DATA
 from warmkv.engine.models.checkpoint import Checkpoint
 from warmkv.kernels.cpu.arithmetic import Arithmetic
-from warmkv.kernels.cpu.integer.blocks import INT16_PAIRS
+from warmkv.kernels.cpu.integer.blocks import INT8_PAIRS, INT16_PAIRS
 
 
 class Errors(NamedTuple):
@@ -48,9 +48,8 @@ def transformers_logits(folder, tokens, dtype="float32", *, q8_0=False):
     return model(tokens[None]).logits[0]
 
 
-def our_logits(folder, tokens, arithmetic, **settings):
-    """With the arithmetic's default KV cache."""
-    cache = torch.float16 if arithmetic is Arithmetic.FLOAT32 else INT16_PAIRS
+def our_logits(folder, tokens, arithmetic, cache=None, **settings):
+    cache = cache or (torch.float16 if arithmetic is Arithmetic.FLOAT32 else INT16_PAIRS)
     with int8_dot_products():
         return logits_of(load_decoder(folder, 2, arithmetic, **settings), tokens, cache)
 
@@ -74,6 +73,7 @@ def save_with_outliers(folder, target):
 RUNS = {
     "float32": lambda *text: our_logits(*text, Arithmetic.FLOAT32),
     "int16": lambda *text: our_logits(*text, Arithmetic.INT16),
+    "int8-kv": lambda *text: our_logits(*text, Arithmetic.INT16, INT8_PAIRS),
     "int8": lambda *text: our_logits(*text, Arithmetic.INT16, quantization="int8"),
     "w8a8": lambda *text: our_logits(*text, Arithmetic.INT8, quantization="w8a8"),
     "w8a8-without-vnni": lambda *text: our_logits(*text, Arithmetic.INT16, quantization="w8a8"),
@@ -96,9 +96,14 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = save_with_outliers(folder, scratch) if arguments.outliers else folder
         expected = transformers_logits(folder, tokens)
+        print(f"transformers, {len(tokens)} tokens: perplexity {perplexity(expected, tokens):.3f}")
         for name in arguments.only:
-            found = errors(RUNS[name](folder, tokens), expected, tokens)
-            print(f"{name}, {len(tokens)} tokens: logprob {found.logprob:.2g}, KL {found.kl:.2g}")
+            logits = RUNS[name](folder, tokens)
+            found, logit_error = errors(logits, expected, tokens), (logits - expected).abs_().mean()
+            print(
+                f"{name}: logit {logit_error:.2g}, logprob {found.logprob:.2g}, KL {found.kl:.2g}, "
+                f"perplexity {perplexity(logits.float(), tokens):.3f}"
+            )
 
 
 if __name__ == "__main__":

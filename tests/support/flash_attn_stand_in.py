@@ -11,13 +11,27 @@ import torch
 
 
 def flash_attn_with_kvcache(
-    q, k_cache, v_cache, *, cache_seqlens, block_table, causal=False, window_size=(-1, -1)
+    q,
+    k_cache,
+    v_cache,
+    *,
+    cache_seqlens,
+    block_table,
+    causal=False,
+    window_size=(-1, -1),
+    softmax_scale=None,
+    softcap=0.0,
 ):
     batch, _, _, _ = q.shape
     _check(q, k_cache, v_cache, block_table, batch)
     _check_lengths(cache_seqlens, batch)
     rows = zip(q, block_table, cache_seqlens, strict=True)
-    return torch.stack([_attend(*row, k_cache, v_cache, causal, window_size) for row in rows])
+    return torch.stack(
+        [
+            _attend(*row, k_cache, v_cache, causal, window_size, softmax_scale, softcap)
+            for row in rows
+        ]
+    )
 
 
 def flash_attn_varlen_func(
@@ -32,6 +46,8 @@ def flash_attn_varlen_func(
     block_table,
     causal=False,
     window_size=(-1, -1),
+    softmax_scale=None,
+    softcap=0.0,
 ):
     total, _, _ = q.shape
     _check(q, k, v, block_table, len(cu_seqlens_q) - 1)
@@ -43,7 +59,9 @@ def flash_attn_varlen_func(
     assert cu_seqlens_q[-1] == total
     queries = [q[start:stop] for start, stop in pairwise(cu_seqlens_q.tolist())]
     rows = zip(queries, block_table, cu_seqlens_k.diff(), strict=True)
-    return torch.cat([_attend(*row, k, v, causal, window_size) for row in rows])
+    return torch.cat(
+        [_attend(*row, k, v, causal, window_size, softmax_scale, softcap) for row in rows]
+    )
 
 
 def _check(q, k, v, block_table, batch):
@@ -67,7 +85,7 @@ def _check_lengths(lengths, count):
     assert lengths.is_contiguous()
 
 
-def _attend(q, blocks, length, k, v, causal, window_size):
+def _attend(q, blocks, length, k, v, causal, window_size, softmax_scale, softcap):
     """One sequence. It reads no value on the host, so a graph can capture it."""
     keys, values = (
         cache[blocks].flatten(0, 1).float()[:, :, None].expand(-1, -1, q.shape[1] // k.shape[2], -1)
@@ -78,7 +96,10 @@ def _attend(q, blocks, length, k, v, causal, window_size):
     left, right = window_size[0], 0 if causal else window_size[1]
     hidden = (key >= length) | ((key < aligned - left) & (left >= 0))
     hidden = hidden | ((key > aligned + right) & (right >= 0))
-    scores = torch.einsum("qhd,khd->hqk", q.float(), keys.flatten(1, 2)) * q.shape[-1] ** -0.5
+    scores = torch.einsum("qhd,khd->hqk", q.float(), keys.flatten(1, 2))
+    scores *= softmax_scale or q.shape[-1] ** -0.5
+    if softcap > 0:
+        scores = softcap * (scores / softcap).tanh()
     values = values.flatten(1, 2).masked_fill((key >= length)[:, None, None], 0)
     weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
     return torch.einsum("hqk,khd->qhd", weights, values).to(q.dtype)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from warmkv.kernels.cpu.target import HAS_INTEGER_DOT
-from warmkv.kernels.interface import Batch, KVBlocks
+from warmkv.kernels.interface import Activation, Batch, KVBlocks, Routing
 
 needs_integers = pytest.mark.skipif(not HAS_INTEGER_DOT, reason="this CPU computes in float32 only")
 
@@ -56,3 +56,15 @@ def attend_in_steps(kernels, sequences, steps, heads, rotation, block_size, dtyp
             outputs[index].append(rows)
         done += step
     return torch.cat([torch.cat(parts) for parts in outputs])
+
+
+def nan_experts_case(kernels):
+    """All logits tie, so the first two experts win. The others are NaN, as is the second token."""
+    weights = [
+        [(torch.full((rows, 32), it), None) for it in (0.1, 0.1, torch.nan, torch.nan)]
+        for rows in (64, 32)
+    ]
+    experts = kernels.experts((torch.zeros(4, 32), None), *weights, Routing(2), Activation.SILU)
+    x = torch.tensor([[1.0], [torch.nan], [0.5]]).repeat(1, 32).to(kernels.device, kernels.dtype)
+    experts.multiply(x, x)
+    return x

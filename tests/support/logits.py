@@ -43,7 +43,7 @@ def logits_of(decoder, tokens, cache_dtype=torch.float32):
             longest_query=count,
         )
         decoder.forward(batch, cache)
-        decoder.head.multiply(logits[first : first + count], decoder.hidden[:count])
+        decoder.project(logits[first : first + count], decoder.hidden[:count])
     return logits
 
 

@@ -1,5 +1,6 @@
 """The real model that tests use, and tiny random ones."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -29,10 +30,15 @@ TINY = {
 def save_tiny_model(folder, model_type="llama", dtype=torch.float32, **config):
     """Write a random checkpoint, without a tokenizer. Returns the same model in float32."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | config))
+    described = AutoConfig.for_model(model_type, **copy.deepcopy(TINY | config))
+    model = AutoModelForCausalLM.from_config(
+        described, attn_implementation="eager"
+    )  # has soft caps
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # norms start as ones and biases as zeros, which hides faults
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 1 or name.endswith(
+                "bias"
+            ):  # norms start as ones and biases as zeros, which hides faults
                 parameter += 0.2 * torch.randn_like(parameter)
             parameter.copy_(parameter.to(dtype))
     weights = {name: tensor.to(dtype) for name, tensor in model.named_parameters()}

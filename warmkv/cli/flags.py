@@ -1,14 +1,17 @@
 """Turns a `Settings` class into command-line flags, and the parsed flags back into settings."""
 
 import argparse
+from collections.abc import Collection
 from dataclasses import fields
 from typing import Any, Literal, get_args, get_origin
 
 from warmkv.engine.settings import Settings, required_type
 
 
-def add_setting_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None:
-    for declared in fields(settings):
+def add_setting_flags(
+    parser: argparse.ArgumentParser, settings: type[Settings], only: Collection[str] = ()
+) -> None:
+    for declared in (it for it in fields(settings) if it.name in only or not only):
         kind, description = required_type(declared.type), declared.metadata["description"]
         options: dict[str, Any] = {"type": kind}
         if kind is bool:

@@ -5,13 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warmkv.engine.models.formats.codes import groups_of, read_group_size, unpack_words
+from warmkv.engine.models.formats.codes import groups_of, read_group_size, unpack_columns
 from warmkv.engine.models.options import require
 from warmkv.engine.models.spec import Packing
 from warmkv.engine.models.tensor_files import TensorFiles
 from warmkv.kernels.weights import Quantized
-
-TENSORS = ["qweight", "qzeros", "scales"]
 
 _SLOTS = (0, 4, 1, 5, 2, 6, 3, 7)  # even outputs fill a word's low half, and odd ones its high
 _OPTIONS = {
@@ -30,13 +28,17 @@ def read_config(config: dict[str, Any]) -> Packing:
     return Packing("awq", bits=4, group_size=group_size, has_zeros=True)
 
 
-def unpack(files: TensorFiles, module: str, shape: tuple[int, int], packing: Packing) -> Quantized:
+def unpack(
+    files: TensorFiles, module: str, shape: tuple[int, int], packing: Packing
+) -> Quantized | None:
+    if f"{module}.weight" in files:
+        return None
     outputs, inputs = shape
     groups, group_size = groups_of(inputs, packing.group_size)
 
     def codes(name: str, columns: int) -> Tensor:
         words = files.read(f"{module}.{name}", (columns, -(-outputs // 8)), [torch.int32])
-        return unpack_words(words.T.contiguous(), 0, packing.bits, _SLOTS)[:outputs]
+        return unpack_columns(words, packing.bits, _SLOTS)[:outputs]
 
     return Quantized(
         codes=codes("qweight", inputs),

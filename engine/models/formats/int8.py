@@ -38,6 +38,7 @@ def quantize_slices(
     first = 0
     for rows in slices:
         part, place = quantize(rows, group_size), slice(first, first + len(rows))
+        assert part.zeros is not None
         codes[place], scales[place], zeros[place] = part.codes, part.scales, part.zeros
         first = place.stop
     return Quantized(codes, scales, zeros, bits=8, group_size=size)

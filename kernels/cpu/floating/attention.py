@@ -1,6 +1,5 @@
 """Attention over blocks of floats, with an online softmax that runs on from span to span."""
 
-import math
 from typing import Any
 
 from warmkv.kernels.cpu.blocks import Paged, head_of, key_at
@@ -9,12 +8,13 @@ from warmkv.kernels.cpu.native import Pointer, Tile, inline, prefetch
 from warmkv.kernels.cpu.program import Call, Kernel
 from warmkv.kernels.cpu.spans import (
     MAX_HEAD_SIZE,
-    NO_SCORE,
     SCORES_ROW,
     SPAN,
     Attend,
     Keys,
     Run,
+    cap_scores,
+    first_score,
     hide_all_but,
     keys_of_tile,
     run_from,
@@ -107,12 +107,13 @@ def _add_values(
 
 
 @inline
-def _begin_row(row: Pointer, query: Pointer, size: int) -> None:
+def _begin_row(row: Pointer, a: Attend, token: int, head: int) -> None:
+    query, size = head_of(a.paged, token, head), a.paged.head_size
     for i in range(0, size, LANES):
-        store(row + (_QUERY + i), load_up_to(query + i, size - i, 0.0) * (1 / math.sqrt(size)))
+        store(row + (_QUERY + i), load_up_to(query + i, size - i, 0.0) * a.scale)
         store(row + (_SUMS + i), splat(0.0))
     store(row + _TOTAL, splat(0.0))
-    row[_PEAK] = NO_SCORE
+    row[_PEAK], row[_TOTAL] = first_score(a.sinks, head)
 
 
 @inline
@@ -136,6 +137,8 @@ def _attend_span(a: Attend, run: Run, rows: Pointer, scores: Pointer) -> None:
         for row in range(height):
             end = p.positions[token] + 1 - span
             state, row_scores = tile_rows + row * _ROW, scores + row * SCORES_ROW
+            if a.soft_cap:
+                cap_scores(row_scores, count, 1.0, a.soft_cap)
             _weigh(state, row_scores, end - a.window, end, count, p.value_width)
             token, member = (token, member + 1) if member + 1 < a.group else (token + 1, 0)
         _add_values(height, (p, keys, tile_rows, scores, height))
@@ -150,11 +153,12 @@ def _attend(arguments: Any, task: int, previous_task: int, scratch: Pointer) -> 
 
     for token in range(first, stop):
         for member in range(group):
-            query = head_of(p, token, head * group + member)
-            _begin_row(rows + ((token - first) * group + member) * _ROW, query, p.head_size)
+            _begin_row(
+                rows + ((token - first) * group + member) * _ROW, a, token, head * group + member
+            )
     # A tile computes further rows too. Stale bits there may be subnormal, and so very slow.
     for row in range((stop - first) * group, (stop - first) * group + TILE_ROWS // 2):
-        _begin_row(rows + row * _ROW, head_of(p, first, 0), p.head_size)
+        _begin_row(rows + row * _ROW, a, first, 0)
     start, end = seen_by(a, first, stop)
     for span in range(start & -SPAN, end, SPAN):
         leader = first

@@ -10,9 +10,9 @@ from torch import Tensor
 from warmkv.kernels.cpu import panels
 from warmkv.kernels.cpu.memory import Arena, round_up
 from warmkv.kernels.cpu.panels import STREAMS, output_order, pack_bias, pack_columns
-from warmkv.kernels.cpu.program import UINT4
+from warmkv.kernels.cpu.program import E2M1, E4M3, UINT4
 from warmkv.kernels.cpu.target import HALF, LANES
-from warmkv.kernels.weights import Quantized, Weight
+from warmkv.kernels.weights import FLOAT16_GAIN, Quantized, Weight
 
 
 class Panels(NamedTuple):
@@ -35,8 +35,13 @@ def pack(weight: Weight, bias: Tensor | None, arena: Arena, *, gated: bool) -> P
         values = _pack_nibbles(weight.codes, order, arena, depth)
     else:
         values = pack_columns(weight.codes, order, arena, depth, STREAMS)
-    scales, zeros = (pack_columns(part, order, arena) for part in (weight.scales, weight.zeros))
-    return Panels(values, scales, zeros, biases, weight.group_size)
+    if weight.zeros is not None:
+        scales, zeros = (pack_columns(part, order, arena) for part in (weight.scales, weight.zeros))
+        return Panels(values, scales, zeros, biases, weight.group_size)
+    scales = pack_columns(weight.scales.float() * FLOAT16_GAIN[weight.encoding], order, arena)
+    return Panels(
+        values.view(E2M1 if weight.bits == 4 else E4M3), scales, None, biases, weight.group_size
+    )
 
 
 def _pack_nibbles(codes: Tensor, order: Tensor, arena: Arena, depth: int) -> Tensor:

@@ -9,7 +9,8 @@ from warmkv.kernels.cpu.integer.dot import per_word
 from warmkv.kernels.cpu.integer.layout import CHUNK, LEAST_GROUP, Panels
 from warmkv.kernels.cpu.integer.rounding import round_group, scale_by_length, scale_by_peak
 from warmkv.kernels.cpu.memory import round_up
-from warmkv.kernels.cpu.native import Pointer, as_pointer_like, inline
+from warmkv.kernels.cpu.native import Pointer, as_pointer_like, inline, moved
+from warmkv.kernels.cpu.panels import Groups, expert_of
 from warmkv.kernels.cpu.program import Call, Kernel
 from warmkv.kernels.cpu.storage import load, load_up_to, store
 from warmkv.kernels.cpu.target import LANES, TILE_ROWS
@@ -34,16 +35,20 @@ class Round(NamedTuple):
     input_scales: Pointer
     rows: int
     inputs: int
+    groups: Any
 
 
 def round_input(
-    x: Tensor, weights: Panels, workspace: Callable[[int], Tensor]
+    x: Tensor, weights: Panels, workspace: Callable[[int], Tensor], groups: Groups | None
 ) -> tuple[Rounded, Call]:
     rows, inputs = x.shape
     chunks, padded = -(-inputs // CHUNK), rows if rows <= FEW_ROWS else round_up(rows, TILE_ROWS)
+    if groups:  # whose tiles start at any row
+        padded = rows + TILE_ROWS
     memory = workspace(chunks * padded * (FACTORS + CHUNK // 2))
     out = Rounded(memory, weights.activations, chunks, padded, weights.group_size)
-    return out, _round_row.call(Round(out, x, weights.input_scales, rows, inputs), padded, CHUNK)
+    arguments = Round(out, x, weights.input_scales, rows, inputs, groups)
+    return out, _round_row.call(arguments, padded, CHUNK)
 
 
 @inline
@@ -68,11 +73,13 @@ def rescaled(x: Pointer, count: int, input_scales: Pointer, k: int, spare: Point
 def _round_row(arguments: Any, row: int, previous_task: int, scratch: Pointer) -> None:
     """Integers past a row's end may stay as they are: their weights are 0."""
     r: Round = arguments[0]
+    depth = (r.inputs + LEAST_GROUP - 1) & -LEAST_GROUP
+    input_scales = moved(r.input_scales, expert_of(r.groups, min(row, r.rows - 1)) * depth)
     for k in range(0, r.inputs, r.out.group_size):
         (integers, factors), scale, total = group_at(r.out, row, k), 0.0, 0.0
         if row < r.rows:  # further rows get factors of 0: stale ones may be subnormal, so slow
             count = min(r.out.group_size, r.inputs - k)
-            x = rescaled(r.x + (row * r.inputs + k), count, r.input_scales, k, scratch)
+            x = rescaled(r.x + (row * r.inputs + k), count, input_scales, k, scratch)
             has_8_bits = per_word(integers) == 4
             scale = scale_by_peak(x, count, 127) if has_8_bits else scale_by_length(x, count)
             total = round_group(integers, x, count, scale)

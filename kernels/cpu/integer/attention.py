@@ -1,4 +1,4 @@
-"""Attention over blocks of 16-bit integers.
+"""Attention over blocks of integers.
 
 Each span gives a row a *partial* result, with a softmax of its own: the span's weights are one
 group, scaled by the keys that the row sees there and by nothing else. Partial results then merge
@@ -14,12 +14,16 @@ import numpy as np
 from torch import Tensor
 
 from warmkv.kernels.cpu.blocks import Paged, head_of, key_at
-from warmkv.kernels.cpu.integer.blocks import pairs_in_block, value_at
+from warmkv.kernels.cpu.integer.blocks import (
+    load_pair_halves,
+    load_pairs,
+    pairs_in_block,
+    scales_of,
+    value_at,
+)
 from warmkv.kernels.cpu.integer.dot import (
     add_dots,
     as_floats,
-    load_word_halves,
-    load_words,
     no_dots,
 )
 from warmkv.kernels.cpu.integer.rounding import (
@@ -32,7 +36,6 @@ from warmkv.kernels.cpu.native import (
     Pointer,
     Tile,
     Vector,
-    as_float32,
     as_int16,
     inline,
     prefetch_far,
@@ -46,6 +49,8 @@ from warmkv.kernels.cpu.spans import (
     Attend,
     Keys,
     Run,
+    cap_scores,
+    first_score,
     hide_all_but,
     keys_of_tile,
     run_from,
@@ -66,6 +71,7 @@ from warmkv.kernels.cpu.vector import (
 )
 
 _TASKS_PER_THREAD = 6  # with fewer, spans are shared out
+_LOG2_E = 1 / math.log(2)
 _LEAST_EXPONENT = -40.0  # a weight under 2 to this power is 0
 
 # A result, whole or partial. Scores are in base 2, and weights are `2 ** (score - peak)`.
@@ -127,9 +133,9 @@ def _score(like: Tile, p: Paged, keys: Keys, rows: Pointer, scratch: Pointer, co
             if cold:
                 prefetch_far(low_values + i * HALF)
                 prefetch_far(high_values + i * HALF)
-            both = load_word_halves(low + i * HALF, high + i * HALF)
+            both = load_pair_halves(low + i * HALF, high + i * HALF)
             dots = add_dots(dots, queries + 2 * i, 2 * _ROW, both)
-        low_scales, high_scales = as_float32(low + pairs * HALF), as_float32(high + pairs * HALF)
+        low_scales, high_scales = scales_of(p, low, 0), scales_of(p, high, 0)
         scores = scale_tile(as_floats(dots), load_halves(low_scales, high_scales))
         value_scales = load_halves(low_scales + HALF, high_scales + HALF)
         place = scratch + (position - keys.span)
@@ -138,12 +144,12 @@ def _score(like: Tile, p: Paged, keys: Keys, rows: Pointer, scratch: Pointer, co
 
 
 @inline
-def _weigh(partial: Pointer, scores: Pointer, count: int, row: Pointer, scratch: Pointer) -> None:
+def _weigh(partial: Pointer, scores: Pointer, count: int, factor: float, scratch: Pointer) -> None:
     """Turn scores into rounded weights, in place. Each takes its value's scale along."""
     peaks = splat(NO_SCORE)
     for i in range(0, count, LANES):
         peaks = maximum(load(scores + i), peaks)
-    peak, factor = max_lane(peaks), row[_SCALE]
+    peak = max_lane(peaks)
     total, squares = splat(0.0), splat(LEAST_SQUARE)
     for i in range(0, count, LANES):
         exponents = (load(scores + i) - peak) * factor
@@ -176,7 +182,7 @@ def _sum_values(like: Tile, p: Paged, keys: Keys, scratch: Pointer, following: K
             for i in range(position - keys.span, block_stop - keys.span, 2):
                 for line in range(0, LANES, 16):
                     prefetch_far(ahead + line)
-                dots = add_dots(dots, weights + i, 2 * SCORES_ROW, load_words(values))
+                dots = add_dots(dots, weights + i, 2 * SCORES_ROW, load_pairs(values))
                 values += LANES
                 ahead += LANES
             position = block_stop
@@ -184,9 +190,10 @@ def _sum_values(like: Tile, p: Paged, keys: Keys, scratch: Pointer, following: K
 
 
 @inline
-def _clear(result: Pointer, width: int) -> None:
-    result[_PEAK], result[_TOTAL] = NO_SCORE, 0.0
-    for i in range(_SUMS, _SUMS + width, LANES):
+def _clear(result: Pointer, a: Attend, head: int) -> None:
+    peak, result[_TOTAL] = first_score(a.sinks, head)
+    result[_PEAK] = peak * _LOG2_E
+    for i in range(_SUMS, _SUMS + a.paged.value_width, LANES):
         store(result + i, splat(0.0))
 
 
@@ -235,9 +242,13 @@ def _attend_span(s: Split, run: Run, following: Keys, rows: Pointer, scratch: Po
         token, member = divmod(run.first * a.group + top, a.group)
         for row in range(height):
             scores, end = scratch + row * SCORES_ROW, p.positions[token] + 1 - run.span
+            factor = tile_rows[row * _ROW + _SCALE]
+            if a.soft_cap:
+                cap_scores(scores, count, factor, a.soft_cap * _LOG2_E)
+                factor = np.float32(1)
             hide_all_but(scores, end - a.window, end, count)
             partial = scratch + (_PARTIALS + row * _RESULT)
-            _weigh(partial, scores, count, tile_rows + row * _ROW, scratch)
+            _weigh(partial, scores, count, factor, scratch)
             token, member = (token, member + 1) if member + 1 < a.group else (token + 1, 0)
         _sum_values(height, (p, keys, scratch, following))
         following = Keys(keys.table, run.head, run.span, 0, 0)
@@ -253,11 +264,12 @@ def _attend_span(s: Split, run: Run, following: Keys, rows: Pointer, scratch: Po
 
 
 @inline
-def _begin_row(row: Pointer, query: Pointer, p: Paged) -> None:
-    scale = scale_by_length(query, p.head_size)
-    round_group(as_int16(row + _RESULT), query, p.head_size, scale)
-    row[_SCALE] = scale * (1 / (math.log(2) * math.sqrt(p.head_size)))
-    _clear(row, p.value_width)
+def _begin_row(row: Pointer, a: Attend, token: int, head: int) -> None:
+    query, size = head_of(a.paged, token, head), a.paged.head_size
+    scale = scale_by_length(query, size)
+    round_group(as_int16(row + _RESULT), query, size, scale)
+    row[_SCALE] = scale * (a.scale * _LOG2_E)
+    _clear(row, a, head)
 
 
 @inline
@@ -280,8 +292,8 @@ def _attend(arguments: Any, task: int, previous_task: int, scratch: Pointer) -> 
 
     for token in range(first, stop):
         for member in range(a.group):
-            query = head_of(p, token, head * a.group + member)
-            _begin_row(rows + ((token - first) * a.group + member) * _ROW, query, p)
+            row = rows + ((token - first) * a.group + member) * _ROW
+            _begin_row(row, a, token, head * a.group + member)
     for span in own_spans:
         leader = first
         while leader < stop:
@@ -303,7 +315,7 @@ def _merge_spans(arguments: Any, row: int, previous_task: int, result: Pointer) 
     a, p = s.attend, s.attend.paged
     token = row // p.query_heads
     start, end = seen_by(a, token, token + 1)
-    _clear(result, p.value_width)
+    _clear(result, a, row % p.query_heads)
     for span in range(start & -SPAN, end, SPAN):
         _merge(result, _shared_partial(s, row, span), p.value_width)
     _finish(a.out + row * p.head_size, result, p.head_size)

@@ -15,7 +15,7 @@ from warmkv.kernels.cpu.native import (
     call_llvm,
     primitive,
 )
-from warmkv.kernels.cpu.target import HALF, HAS_VNNI, LANES
+from warmkv.kernels.cpu.target import HALF, HAS_INTEGER_DOT, HAS_VNNI, LANES
 from warmkv.kernels.cpu.tile import Rows, each_row
 from warmkv.kernels.cpu.vector import join, lanes_of, spread
 
@@ -33,8 +33,13 @@ def _emit_dot(
         name = f"llvm.x86.avx512.{_VNNI[storage]}.{32 * HALF}"
         return call_llvm(builder, name, _REGISTER, sums, columns, row)
     assert storage == "int16"
-    pairs = (builder.bitcast(operand, _PAIRS) for operand in (columns, row))
-    return builder.add(sums, call_llvm(builder, _PMADDWD, _REGISTER, *pairs))
+    pairs = [builder.bitcast(operand, _PAIRS) for operand in (columns, row)]
+    if HAS_INTEGER_DOT:
+        return builder.add(sums, call_llvm(builder, _PMADDWD, _REGISTER, *pairs))
+    # Any other CPU gets here only for an 8-bit KV cache.
+    products = builder.mul(*(builder.sext(it, ir.VectorType(I32, LANES)) for it in pairs))
+    even, odd = (lanes_of(builder, products, range(first, LANES, 2)) for first in (0, 1))
+    return builder.add(sums, builder.add(even, odd))
 
 
 def emit_dots(
@@ -76,8 +81,3 @@ def emit_load_words(builder: ir.IRBuilder, pointer: Address, count: int = LANES)
 @primitive(WORDS)
 def load_words(builder: ir.IRBuilder, pointer: Address) -> ir.Value:
     return emit_load_words(builder, pointer)
-
-
-@primitive(WORDS)
-def load_word_halves(builder: ir.IRBuilder, low: Address, high: Address) -> ir.Value:
-    return join(builder, *(emit_load_words(builder, half, HALF) for half in (low, high)))

@@ -10,6 +10,8 @@ stored in fewer vectors, and each 16 bits of those hold parts of several:
 | 8 | 2 | Two weights |
 | 4 | 1 | Four weights |
 
+`small_floats` says what the 8 or 4 bits of a float weight become.
+
 Even and odd quads form the two streams.
 """
 

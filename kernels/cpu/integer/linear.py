@@ -33,10 +33,11 @@ from warmkv.kernels.cpu.native import (
     as_int32,
     as_pointer_like,
     inline,
+    moved,
     prefetch,
     primitive,
 )
-from warmkv.kernels.cpu.panels import STREAMS, rows_in_block, write_rows
+from warmkv.kernels.cpu.panels import STREAMS, Groups, blocks_of, work_of, write_rows
 from warmkv.kernels.cpu.program import Call, Kernel
 from warmkv.kernels.cpu.storage import emit_load, emit_store, lane, load, store
 from warmkv.kernels.cpu.target import LANES, TILE_ROWS
@@ -71,7 +72,8 @@ class Matmul(NamedTuple):
     rows: int
     outputs: int
     block_rows: int
-    gated: int
+    activation: int
+    groups: Any  # `Groups`, if the weights are stacked experts
 
 
 class Lookup(NamedTuple):
@@ -98,17 +100,17 @@ def multiply(
     panels: Panels,
     threads: int,
     workspace: Callable[[int], Tensor],
-    gated: bool,
+    activation: int,
     out: Tensor,
     x: Tensor,
+    groups: Groups | None = None,
 ) -> list[Call]:
     weights, (rows, outputs) = _weights(panels, x.shape[1]), out.shape
-    rounded, rounding = round_input(x, panels, workspace)
+    rounded, rounding = round_input(x, panels, workspace, groups)
     most_rows = min(max(_BLOCK_INPUTS // weights.depth, _LEAST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
-    block_rows = rows_in_block(rows, most_rows, weights.panels, threads)
-    matmul = Matmul(weights, out, rounded, rows, outputs, block_rows, int(gated))
-    tasks, scratch = weights.panels * -(-rows // block_rows), _UNPACKED_FLOATS + block_rows * LANES
-    return [rounding, _multiply.call(matmul, tasks, scratch)]
+    block_rows, tasks = blocks_of(rows, most_rows, weights.panels, threads, groups)
+    matmul = Matmul(weights, out, rounded, rows, outputs, block_rows, activation, groups)
+    return [rounding, _multiply.call(matmul, tasks, _UNPACKED_FLOATS + block_rows * LANES)]
 
 
 def lookup(panels: Panels, out: Tensor, token_ids: Tensor) -> Call:
@@ -118,8 +120,28 @@ def lookup(panels: Panels, out: Tensor, token_ids: Tensor) -> Call:
 
 
 def _weights(panels: Panels, inputs: int) -> Weights:
-    _, count, scales, _ = panels.scales.shape
+    count, scales, _ = panels.scales.shape[-3:]
     return Weights(*panels, count, round_up(inputs, LEAST_GROUP), scales)
+
+
+@inline
+def _of_expert(w: Weights, expert: int) -> Weights:
+    vectors = expert * w.panels * LANES
+    values, bias = w.values + vectors * w.depth, w.bias + vectors
+    scales, zeros = w.scales + vectors * w.panel_scales, moved(w.zeros, vectors * w.panel_scales)
+    return Weights(
+        values,
+        scales,
+        zeros,
+        w.input_scales,
+        bias,
+        w.scale_shift,
+        w.activations,
+        w.group_size,
+        w.panels,
+        w.depth,
+        w.panel_scales,
+    )
 
 
 @inline
@@ -221,17 +243,19 @@ def _multiply_unpacked(
 
 
 @inline
-def _multiply_many(m: Matmul, panel: int, first: int, rows: int, scratch: Pointer) -> None:
-    w, unpacked, sums = m.weights, as_int32(scratch), scratch + _UNPACKED_FLOATS
+def _multiply_many(
+    w: Weights, panel: int, x: Rounded, first: int, rows: int, scratch: Pointer
+) -> None:
+    unpacked, sums = as_int32(scratch), scratch + _UNPACKED_FLOATS
     # Spreading the prefetches of later weights over all of a chunk's tiles keeps memory and the
     # multipliers busy at the same time.
-    rounds, tiles = CHUNK // (2 * per_word(m.x.like)), -(-rows // TILE_ROWS)
+    rounds, tiles = CHUNK // (2 * per_word(x.like)), -(-rows // TILE_ROWS)
     pace = -(-CHUNK * LANES // STREAMS // (2 * rounds * tiles)) * 2  # even, for packed weights
     for k in range(0, w.depth, CHUNK):
         _unpack_chunk(unpacked, w, panel, k)
         ahead = _stream_at(w, 0, panel, k) + _PREFETCH_LEAD
         for row in range(0, rows, TILE_ROWS):
-            part = _part(m.x, first + row, k, sums + row * LANES)
+            part = _part(x, first + row, k, sums + row * LANES)
             _multiply_unpacked(rows - row, (w, panel, k, unpacked, part, Prefetches(ahead, pace)))
             ahead += pace * rounds
 
@@ -239,17 +263,17 @@ def _multiply_many(m: Matmul, panel: int, first: int, rows: int, scratch: Pointe
 @Kernel
 def _multiply(arguments: Any, task: int, previous_task: int, scratch: Pointer) -> None:
     m: Matmul = arguments[0]
-    w, sums = m.weights, scratch + _UNPACKED_FLOATS
-    block, panel = (0, task) if task < w.panels else divmod(task, w.panels)
-    first = block * m.block_rows
-    rows = min(m.block_rows, m.rows - first)
-    for row in range(min(m.block_rows, m.x.rows - first)):
+    expert, panel, first, rows = work_of(m.groups, task, m.weights.panels, m.block_rows, m.rows)
+    if not rows:
+        return
+    w, sums = _of_expert(m.weights, expert), scratch + _UNPACKED_FLOATS
+    for row in range(rows if rows <= FEW_ROWS else -(-rows // TILE_ROWS) * TILE_ROWS):
         store(sums + row * LANES, splat(0.0))
     if rows <= FEW_ROWS:
         _multiply_few(rows, (w, panel, m.x, first, sums))
     else:
-        _multiply_many(m, panel, first, rows, scratch)
-    write_rows(m.out + first * m.outputs, m.outputs, w.bias, m.gated, panel, sums, rows)
+        _multiply_many(w, panel, m.x, first, rows, scratch)
+    write_rows(m.out + first * m.outputs, m.outputs, w.bias, m.activation, panel, sums, rows)
 
 
 @inline

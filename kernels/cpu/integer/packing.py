@@ -9,9 +9,10 @@ from torch.nn import functional
 
 from warmkv.kernels.cpu.integer.dense import Rounding, choose_input_scales, round_weights
 from warmkv.kernels.cpu.integer.layout import CHUNK, LEAST_GROUP, QUAD, Panels
+from warmkv.kernels.cpu.integer.small_floats import recode_e2m1, recode_e4m3
 from warmkv.kernels.cpu.memory import Arena, round_up
 from warmkv.kernels.cpu.panels import STREAMS, output_order, pack_bias, pack_columns, slices
-from warmkv.kernels.cpu.program import INT12, UINT4, Call
+from warmkv.kernels.cpu.program import E2M1, INT12, SHIFTED8, UINT4, Call
 from warmkv.kernels.cpu.target import LANES
 from warmkv.kernels.weights import Quantized
 
@@ -34,23 +35,32 @@ def pack_dense(
 def pack_quantized(
     weight: Quantized, bias: Tensor | None, arena: Arena, activations: torch.dtype, *, gated: bool
 ) -> Panels:
-    """Keeps the codes. Scales and zeros are repeated where a group does not divide a chunk."""
+    """Keeps the codes' size. Scales are repeated where a group does not divide a chunk."""
     (outputs, inputs), order = weight.shape, output_order(weight.shape[0], gated)
     depth = round_up(inputs, LEAST_GROUP)
-    values = _take_values(arena, len(order) // LANES, depth, weight.bits)
-    for out, rows in slices(values, order):
-        codes = functional.pad(weight.codes.index_select(0, rows), (0, depth - inputs))
-        words = _words(codes, weight.bits, activations)  # [outputs, quads, vectors]
-        by_stream = words.view(-1, LANES, words.shape[1] // STREAMS, STREAMS, words.shape[2])
-        out.unflatten(2, (-1, words.shape[2])).copy_(by_stream.permute(3, 0, 2, 4, 1))
-
     group = CHUNK if weight.group_size >= depth else math.gcd(weight.group_size, CHUNK)
     sources = torch.arange(0, depth, group) // weight.group_size
+    codes, scales, input_scales = weight.codes, weight.scales[:, sources], None
+    storage = UINT4 if weight.bits == 4 else torch.uint8
+    if weight.encoding == "e4m3":
+        (codes, scales, input_scales), storage = recode_e4m3(codes, scales, group), SHIFTED8
+    elif weight.encoding == "e2m1":
+        (codes, scales, input_scales), storage = recode_e2m1(codes, scales), E2M1
+
+    values = _take_values(arena, len(order) // LANES, depth, weight.bits)
+    padding = (0, depth - inputs)
+    for out, rows in slices(values, order):
+        words = _words(
+            functional.pad(codes.index_select(0, rows), padding), weight.bits, activations
+        )
+        # From [outputs, quads, vectors].
+        by_stream = words.view(-1, LANES, words.shape[1] // STREAMS, STREAMS, words.shape[2])
+        out.unflatten(2, (-1, words.shape[2])).copy_(by_stream.permute(3, 0, 2, 4, 1))
     return Panels(
-        values.view(UINT4 if weight.bits == 4 else torch.uint8),
-        pack_columns(weight.scales[:, sources], order, arena),
-        pack_columns(weight.zeros[:, sources], order, arena),
-        None,
+        values.view(storage),
+        pack_columns(scales, order, arena),
+        None if weight.zeros is None else pack_columns(weight.zeros[:, sources], order, arena),
+        None if input_scales is None else functional.pad(input_scales, padding, value=1),
         pack_bias(bias, outputs, order),
         _log2(group),
         torch.empty(0, dtype=activations),

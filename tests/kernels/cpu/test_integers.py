@@ -32,6 +32,8 @@ FORMATS = {
     "4 bits in 96s": (WeightFormat(4, 96, torch.float16, True), 2e-4),
     "8 bits in 64s": (WeightFormat(8, 64, torch.float16, True), 2e-4),
     "8 bits in rows": (WeightFormat(8, 2528, torch.float16, True), 2e-4),
+    "e4m3": (WeightFormat(8, 128, torch.float32, True, encoding="e4m3"), 6e-4),
+    "e2m1": (WeightFormat(4, 32, torch.bfloat16, True, encoding="e2m1"), 2e-4),
     "w8a8": (WeightFormat(8, 128, torch.float16, True, allows_int8_inputs=True), 8e-3),
 }
 each_format = pytest.mark.parametrize(("form", "tolerance"), FORMATS.values(), ids=FORMATS)
@@ -121,7 +123,8 @@ def test_lookup_gives_published_codes_exactly_and_dense_weights_to_12_bits(form,
         filled(kernels.linear(weight).lookup, 75, 300, token_ids) for kernels in (CPU, REFERENCE)
     )
     step = expected.abs().max().item() / 2047
-    assert_close(actual, expected, rtol=0, atol=0 if form.scale_dtype else step)
+    is_rounded = not form.scale_dtype or form.encoding == "e4m3"  # only its smallest weights
+    assert_close(actual, expected, rtol=0, atol=step if is_rounded else 0)
     assert error(actual[:, 200], expected[:, 200]) < 1e-3
 
 

@@ -18,6 +18,7 @@ HERE = Path(__file__).parent
 FLOATS = (
     "test_against_reference and not int32 and ((linear and (bfloat16 or int4)) or add_norm"
     " or saturate or share_blocks or sorting or (attention and float16 and plain))"
+    " or every_float_code or (8_bit_cache_loses and 16)"
 )
 INTEGERS = "test_integers or int32"
 AVX2 = {"sse2", "avx", "avx2", "fma", "f16c"}
@@ -37,7 +38,11 @@ def run(*arguments, **environment):
 
 
 def run_tests(selection, *options, **environment):
-    files = [HERE / "test_against_reference.py", HERE / "test_integers.py"]
+    files = [
+        HERE / "test_against_reference.py",
+        HERE / "test_integers.py",
+        HERE / "test_model_options.py",
+    ]
     report = run("-m", "pytest", "-q", *options, *files, "-k", selection, **environment)
     assert "skipped" not in report
 

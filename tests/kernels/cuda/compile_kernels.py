@@ -18,7 +18,7 @@ from triton.runtime.jit import JITFunction
 
 from warmkv.kernels.cuda import attention, guard
 from warmkv.kernels.cuda.backend import CudaKernels
-from warmkv.kernels.interface import Heads
+from warmkv.kernels.interface import Activation, Heads, Routing
 from warmkv.kernels.weights import WeightFormat
 
 DENSE = WeightFormat(16, 0, None, has_bias=True)
@@ -29,6 +29,14 @@ MODELS = [  # the shapes of Llama-3.1-8B, Qwen3-0.6B and Qwen2.5-0.5B
     (guard.Shapes(1024, Heads(16, 8, 128), 256, qk_norm=True), torch.float16, AWQ),
     (guard.Shapes(896, Heads(14, 2, 64), 16), torch.bfloat16, INT8),
 ]
+FP8 = WeightFormat(8, 128, torch.float32, has_bias=False, encoding="e4m3")
+MXFP4 = WeightFormat(4, 32, torch.bfloat16, has_bias=True, encoding="e2m1")
+GEMMA = guard.Shapes(
+    3584, Heads(16, 8, 256), 16, soft_caps=True, branch_norms=True, activation=Activation.GELU
+)
+GPT_OSS = guard.Shapes(
+    2880, Heads(64, 8, 64), 16, sinks=True, activation=Activation.CLAMPED_SWIGLU, routing=Routing(4)
+)
 
 
 class AbsentCard:
@@ -71,6 +79,15 @@ def main(capability):
             kernels = CudaKernels(torch.device("cpu"), dtype, exact=exact)
             kernels.formats.add(form)
             for _, case in guard.cases(kernels, shapes):
+                case(kernels)
+    for exact in (False, True):
+        dense, sparse = (
+            CudaKernels(torch.device("cpu"), torch.bfloat16, exact=exact) for _ in "ab"
+        )
+        dense.formats.add(FP8)
+        sparse.expert_formats.add(MXFP4)
+        for kernels, shapes, kv_dtype in (dense, GEMMA, torch.int8), (sparse, GPT_OSS, None):
+            for _, case in guard.cases(kernels, shapes, kv_dtype):
                 case(kernels)
     for binary in binaries.values():
         print(json.dumps(describe(binary)))

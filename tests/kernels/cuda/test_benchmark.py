@@ -17,6 +17,7 @@ TOY = dataclasses.replace(
     query_heads=1,
     kv_heads=1,
     head_size=16,
+    rope=benchmark.QWEN.rope._replace(size=16),
 )
 SETTINGS = EngineSettings(
     dtype="float16",

@@ -36,6 +36,6 @@ def test_every_kernel_compiles_without_spills_and_within_shared_memory(binaries,
     for binary in binaries[capability]:
         assert binary["spilled_bytes"] == 0, binary
         assert binary["shared_bytes"] <= MOST_SHARED_BYTES, binary
-        if binary["kernel"] in ("_attend", "_multiply"):
+        if binary["kernel"] in ("_attend", "_multiply", "_multiply_listed"):
             assert binary["tensor_cores"], binary
             assert binary["pipelined"], binary

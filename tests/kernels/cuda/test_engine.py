@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from tests.support.drafts import FREE_ROWS, FREE_STEPS, Oracle, accepted, drafted, speculate
 from tests.support.engines import Driver, assert_clean, build_engine, make_request
 from tests.support.gpu import ON_GPU, waiting_forbidden
+from tests.support.models import save_tiny_model
 from warmkv.engine.engine import DeviceLostError
 from warmkv.engine.scheduler.rates import Rates
 from warmkv.engine.speculation import startup
@@ -34,8 +35,8 @@ def start(folder, **changes):
         if not ON_GPU:  # slow when interpreted, and tested apart
             patch.setattr("warmkv.kernels.cuda.guard.find_fault", lambda *_: None)
         engine = build_engine(folder, **SETTINGS | changes)
-    engine.runner.cache.keys.fill_(torch.nan)
-    engine.runner.cache.values.fill_(torch.nan)
+    engine.runner.cache.keys.view(torch.uint8).fill_(255)
+    engine.runner.cache.values.view(torch.uint8).fill_(255)
     engine.runner.launch = waiting_forbidden()(engine.runner.launch)
     return Driver(engine)
 
@@ -295,3 +296,24 @@ def test_a_device_fault_ends_the_engine(tiny, monkeypatch):
     monkeypatch.setattr(torch.cuda.Event, "synchronize", fail)
     with pytest.raises(DeviceLostError, match="illegal memory access"):
         driver.run([1], max_tokens=1)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "settings"),
+    [
+        ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5}, {}),
+        ("gemma2", {"query_pre_attn_scalar": 16, "sliding_window": 5}, {"kv_cache_dtype": "int8"}),
+        ("olmo2", {}, {}),
+    ],
+)
+def test_other_families_follow_transformers_in_replayed_graphs(
+    gpu, tmp_path, model_type, config, settings
+):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 64, "head_dim": 16}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+    model = save_tiny_model(tmp_path, model_type, torch.float16, **sizes | config)
+    driver = start(tmp_path, max_num_seqs=1, **settings)
+    for cached in (0, 12):
+        request = driver.run(PROMPT, max_tokens=3, logprobs=0)
+        assert driver.cached_tokens(request) == cached
+        assert_follows_model(driver, request, model)

@@ -23,7 +23,9 @@ STEPS = {
 @pytest.mark.parametrize("spans", STEPS.values(), ids=STEPS)
 def test_flash_attn_agrees_with_the_reference(spans, window, heads, dtype):
     got, wanted = (
-        guard.attention_case(kernels, guard.Shapes(0, heads, 256), spans, window)[0].cpu()
+        guard.attention_case(
+            kernels, guard.Shapes(0, heads, 256, soft_caps=window is not None), spans, window
+        )[0].cpu()
         for kernels in (CudaKernels(DEVICE, dtype, flash=True), ReferenceKernels(dtype=dtype))
     )
     assert guard.agrees(got, wanted, dtype)

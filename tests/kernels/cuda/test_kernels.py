@@ -1,16 +1,18 @@
 """Each kernel against the reference. `guard.random_step` shuffles blocks, with NaN in the gaps."""
 
 import dataclasses
+from functools import partial
 
 import pytest
 import torch
 
 from tests.support.gpu import DEVICE, DTYPES
+from tests.support.kernels import nan_experts_case
 from warmkv.kernels.checks import random_weight
 from warmkv.kernels.cuda import attention, guard
 from warmkv.kernels.cuda.backend import CudaKernels
 from warmkv.kernels.cuda.guard import Shapes
-from warmkv.kernels.interface import Heads, KVBlocks, Rotation
+from warmkv.kernels.interface import Activation, Heads, KVBlocks, Rotation, Routing
 from warmkv.kernels.reference import ReferenceKernels
 from warmkv.kernels.weights import WeightFormat
 
@@ -20,6 +22,16 @@ SHAPES = {
     "head 128": Shapes(1024, Heads(4, 2, 128), 16, qk_norm=True),
     "head 64, groups of 7": Shapes(896, Heads(7, 1, 64), 256),
     "head 12, no groups": Shapes(72, Heads(2, 2, 12), 4, qk_norm=True),
+    "head 256, with every option": Shapes(
+        96,
+        Heads(4, 4, 256),
+        16,
+        qk_norm=True,
+        rotated=96,
+        soft_caps=True,
+        sinks=True,
+        branch_norms=True,
+    ),
 }
 FORMATS = {
     "dense": WeightFormat(16, 0, None, has_bias=False),
@@ -27,6 +39,8 @@ FORMATS = {
     "4 bits in 128s": WeightFormat(4, 128, torch.float16, has_bias=True),
     "4 bits in 32s": WeightFormat(4, 32, torch.float16, has_bias=False),
     "8 bits in 96s": WeightFormat(8, 96, torch.bfloat16, has_bias=False),
+    "e4m3": WeightFormat(8, 128, torch.float32, has_bias=False, encoding="e4m3"),
+    "e2m1": WeightFormat(4, 32, torch.bfloat16, has_bias=True, encoding="e2m1"),
 }
 each_shape = pytest.mark.parametrize("shapes", SHAPES.values(), ids=SHAPES)
 each_format = pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
@@ -90,7 +104,15 @@ def test_exact_attention_gives_a_token_the_same_bits_in_any_step(window, dtype):
             longest_query=stop - start,
         )
         out = torch.empty_like(whole[start:stop])
-        kernels.attend(out, qkv[start:stop].clone(), shapes.heads, blocks, part, window)
+        kernels.attend(
+            out,
+            qkv[start:stop].clone(),
+            shapes.heads,
+            blocks,
+            part,
+            window,
+            shapes.scoring(kernels),
+        )
         assert torch.equal(out, whole[start:stop])
 
 
@@ -151,3 +173,45 @@ def test_gate_wider_than_one_program(dtype):
 def test_quantized_weights_stay_packed(name, row_bytes, dtype):
     linear = CudaKernels(DEVICE, dtype).linear(random_weight(FORMATS[name], 8, 256, dtype))
     assert linear.matrix.data.nbytes == 8 * row_bytes
+
+
+def test_inputs_in_another_order(dtype):
+    form = FORMATS["4 bits in 32s"]._replace(is_reordered=True)
+    assert_agrees(guard.matmul_case, dtype, form, 3, 70, 96)
+
+
+@pytest.mark.parametrize("activation", Activation)
+def test_each_activation(activation, dtype):
+    assert_agrees(guard.gate_case, dtype, FORMATS["dense"], 40, activation)
+
+
+def test_soft_cap(dtype):
+    assert_agrees(guard.soft_cap_case, dtype)
+
+
+@each_shape
+def test_an_8_bit_cache(shapes, dtype):
+    case = partial(guard.cache_case, kv_dtype=torch.int8, context=40, steps=(1, 40), is_8_bit=True)
+    assert_agrees(lambda kernels: case(kernels, shapes), dtype)
+
+
+@pytest.mark.parametrize("form", ["dense with bias", "4 bits in 32s", "e2m1"])
+@pytest.mark.parametrize(("tokens", "routing"), [(1, Routing(3)), (37, Routing(1, False))])
+def test_experts(form, tokens, routing, dtype):
+    shapes = dataclasses.replace(SHAPES["head 128"], routing=routing)
+    assert_agrees(guard.experts_case, dtype, FORMATS[form], shapes, tokens, 64, 32)
+
+
+def test_exact_experts_give_a_token_the_same_bits_in_any_batch(dtype):
+    kernels = CudaKernels(DEVICE, dtype, exact=True)
+    alone, among = (
+        guard.experts_case(kernels, FORMATS["dense"], SHAPES["head 128"], tokens, 64, 32)[0]
+        for tokens in (1, 140)
+    )
+    assert torch.equal(alone[0], among[0])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_only_chosen_experts_are_read_and_nan_stays_in_its_token(dtype):
+    out = nan_experts_case(CudaKernels(DEVICE, dtype))
+    assert out.isnan().any(dim=1).tolist() == [False, True, False]

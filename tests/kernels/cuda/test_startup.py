@@ -69,8 +69,8 @@ def test_a_choice_that_cannot_be_honoured_stops_the_start(tiny, settings, messag
 
 
 def test_a_head_size_without_kernels_is_refused(spec):
-    with pytest.raises(StartupError, match="head size is 256"):
-        choice(dataclasses.replace(spec, head_size=256))
+    with pytest.raises(StartupError, match="head size is 320"):
+        choice(dataclasses.replace(spec, head_size=320))
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_a_wrong_kernel_stops_the_start_by_name(tiny, monkeypatch):
 
 
 def ignore_window(original):
-    return lambda *arguments: original(*arguments[:-1], None)
+    return lambda *arguments: original(*arguments[:-2], None, arguments[-1])
 
 
 def do_nothing(original):
@@ -143,7 +143,7 @@ def crash(original):
         ("backend.CudaKernels.attend", ignore_window, "Triton attention", "disagrees"),
         ("matmul.Matrix.multiply", do_nothing, "4-bit matmul", "disagrees"),
         ("matmul.Matrix.lookup", do_nothing, "4-bit embedding", "disagrees"),
-        ("rowwise.silu_multiply", do_nothing, "SiLU-multiply", "disagrees"),
+        ("rowwise.activate", do_nothing, "activation", "disagrees"),
         ("backend.CudaKernels.sample", do_nothing, "sampling", "disagrees"),
         ("backend.CudaKernels.log_sum_exp", crash, "log-sum-exp", "failed to run: ZeroDivision"),
     ],

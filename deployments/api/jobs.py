@@ -25,9 +25,10 @@ from warmkv.deployments.api.schemas import (
 from warmkv.deployments.api.settings import ApiSettings
 from warmkv.engine.errors import ContextLengthError, RequestError
 from warmkv.engine.frontend.answer import Answer
+from warmkv.engine.frontend.arguments import Schema
 from warmkv.engine.frontend.chat_template import ChatTemplate
-from warmkv.engine.frontend.markers import THINK_CLOSE, THINK_OPEN
-from warmkv.engine.frontend.reply_grammar import Calls, Schema, Thinking, reply_grammar
+from warmkv.engine.frontend.reply_formats import THINK, TOOL_FORMATS, Thoughts
+from warmkv.engine.frontend.reply_grammar import Calls, Thinking, reply_grammar
 from warmkv.engine.frontend.reply_parser import ReplyParser
 from warmkv.engine.frontend.requests import (
     choice_requests,
@@ -40,7 +41,6 @@ from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.scheduler.request import Request, TokenLimits
 from warmkv.engine.scheduler.sampling_params import SamplingParams
 
-MAX_GRAMMAR_CHARS = 256 * 2**10
 MAX_LOGPROB_ENTRIES = 2**22  # in one response
 MAX_TOKENIZED = 2**21  # characters to /tokenize, and tokens to /detokenize
 
@@ -79,11 +79,12 @@ class ServedModel:
         self._check_streams(body.n)
         text = self._render(body)
         calls, thinking = self._allowed_calls(body), self._thinking(body, text)
+        thoughts = self._template.thoughts
         must_call = calls is not None and body.tool_choice != "auto"
         schema = None if must_call else _schema(body)
         grammar = None
         if must_call or schema is not None:
-            grammar = self._grammar(outcome.tenant, schema, calls, thinking)
+            grammar = self._grammar(outcome.tenant, schema, calls, thinking, thoughts)
         params = self._params(
             body,
             max_tokens=body.max_completion_tokens or body.max_tokens,
@@ -100,14 +101,18 @@ class ServedModel:
             error.param = "messages" if error.param == "prompt" else error.param
             raise
         choices: list[Choice] = []
+        markers = self._tokenizer.control_tokens(
+            thoughts.markers + (calls.tool_format.markers if calls else "")
+        )
         for request in requests:
             parser = ReplyParser(
+                thoughts=thoughts,
                 thinking=thinking == "begun",
                 tool_format=calls.tool_format if calls else None,
-                tool_names=calls.parameters if calls else (),
+                tools=calls.parameters if calls else None,
                 parallel_calls=body.parallel_tool_calls,
             )
-            answer = Answer(self._tokenizer, params)
+            answer = Answer(self._tokenizer, params, markers)
             choices.append(ChatChoice(len(choices), request, answer, self._tokenizer, parser))
         return Job(self.name, body, choices)
 
@@ -192,28 +197,32 @@ class ServedModel:
         if not parameters:
             raise RequestError("tool_choice asks for a tool that is not in tools.", "tool_choice")
         if self._template.tool_format is None:
-            raise RequestError(
-                "This chat template's tool calls are in neither the Hermes nor the Llama 3 format.",
-                "tools",
-            )
+            known = ", ".join(dict.fromkeys(it.name for it in TOOL_FORMATS))
+            message = f"This chat template's tool calls are in none of the known formats: {known}."
+            raise RequestError(message, "tools")
         parallel = body.parallel_tool_calls and not isinstance(choice, Tool)
         return Calls(self._template.tool_format, parameters, parallel)
 
     def _thinking(self, body: ChatBody, prompt: str) -> Thinking:
-        end = prompt.rstrip()
-        if end.endswith(THINK_OPEN):
+        end, thoughts = prompt.rstrip(), self._template.thoughts
+        if end.endswith(thoughts.opener):
             return "begun"
-        is_over = end.endswith(THINK_CLOSE) or body.continue_final_message
+        is_over = end.endswith(thoughts.closer) or body.continue_final_message
         return "optional" if self._template.may_think and not is_over else "never"
 
     def _grammar(
-        self, tenant: str, schema: Schema | None, calls: Calls | None, thinking: Thinking
+        self,
+        tenant: str,
+        schema: Schema | None,
+        calls: Calls | None,
+        thinking: Thinking,
+        thoughts: Thoughts = THINK,
     ) -> str:
-        grammar = reply_grammar(self._tokenizer, schema, calls, thinking)
         try:
-            if len(grammar) > MAX_GRAMMAR_CHARS:
-                raise RequestError(f"Schemas may have {MAX_GRAMMAR_CHARS} characters in all.")
+            grammar = reply_grammar(self._tokenizer, schema, calls, thinking, thoughts)
             self.grammars(grammar, tenant)
+        except RecursionError:
+            raise RequestError("tools: A schema has too long a chain of $refs.", "tools") from None
         except RequestError as error:
             param = "tools" if schema is None else "response_format"
             raise RequestError(f"{param}: {error}", param) from None

@@ -34,7 +34,10 @@ class Piece(NamedTuple):
 class Answer:
     """Works token by token, so that no result depends on how updates were batched."""
 
-    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, params: SamplingParams, markers: frozenset[int] = frozenset()
+    ) -> None:
+        """`markers` are special tokens that stay in the text, for a parser."""
         self.tokens: list[int] = []
         self.cached_tokens = 0
         self.prompt_logprobs: list[TokenLogprobs] | None = None
@@ -45,6 +48,7 @@ class Answer:
         self._stops = params.stop_strings
         hides = params.skip_special_tokens
         self._spellings = tokenizer.visible_bytes if hides else tokenizer.token_bytes
+        self._markers = {token: tokenizer.token_bytes[token] for token in markers}
         self._decoder = Utf8Decoder("replace")  # holds the bytes of an unfinished character
         self._held = ""  # text that may be the beginning of a stop string
         self._length = 0  # characters decoded
@@ -70,7 +74,7 @@ class Answer:
         if token is not None:
             self.tokens.append(token)
             if self.finish_reason != "stop" or self._params.include_stop_str_in_output:
-                spelling = self._spellings[token]
+                spelling = self._markers.get(token) or self._spellings[token]
             if self.finish_reason == "stop" and token in self._params.stop_token_ids:
                 self.stop_reason = token
         text = self._decoder.decode(spelling, final=self.finish_reason is not None)

@@ -10,7 +10,8 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from warmkv.engine.errors import RequestError, StartupError
-from warmkv.engine.frontend.markers import HERMES, LLAMA3, THINK_OPEN, ToolFormat
+from warmkv.engine.frontend.conversation import adapt
+from warmkv.engine.frontend.reply_formats import THINK, THOUGHTS, TOOL_FORMATS, recognize
 from warmkv.engine.frontend.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
@@ -23,6 +24,12 @@ _PROBE_TOOL = {
         "description": "",
         "parameters": {"type": "object", "properties": {}},
     },
+}
+_PROBE_CALL = {
+    "role": "assistant",
+    "tool_calls": [
+        {"id": "probe", "function": {"name": _PROBE_NAME, "arguments": {_PROBE_NAME: 1}}}
+    ],
 }
 
 
@@ -41,9 +48,13 @@ class ChatTemplate:
         if self._pretrained.chat_template:
             source = self._pretrained.get_chat_template(tools=[_PROBE_TOOL])
         self._knows_developer = "'developer'" in source or '"developer"' in source
-        self.may_think = THINK_OPEN in source
-        self.tool_format = _tool_format(source)
-        self.takes_tools = self._probe_tools()
+        thoughts = recognize(THOUGHTS, source)
+        self.may_think, self.thoughts = thoughts is not None, thoughts or THINK
+        self.tool_format = recognize(TOOL_FORMATS, source)
+        self.takes_tools = self._renders_calls = True  # for the probes
+        self.takes_tools = self._shows_probe([{"role": "user"}], tools=[_PROBE_TOOL])
+        if self.tool_format and not self.tool_format.arguments:  # the others cannot be written out
+            self._renders_calls = self._shows_probe([{"role": "user"}, _PROBE_CALL], default=True)
 
     def render(
         self,
@@ -69,8 +80,9 @@ class ChatTemplate:
                 f"chat_template_kwargs must not set {min(taken)!r}.", "chat_template_kwargs"
             )
         conversation = [self._normalize(message) for message in messages]
-        if self.tool_format is LLAMA3:
-            conversation = _one_call_a_turn(conversation)
+        conversation = adapt(
+            conversation, self.thoughts, self.tool_format, renders_calls=self._renders_calls
+        )
         try:
             prompt = self._pretrained.apply_chat_template(
                 conversation,
@@ -87,16 +99,17 @@ class ChatTemplate:
         assert isinstance(prompt, str)
         return prompt
 
-    def _probe_tools(self) -> bool:
-        self.takes_tools = True
+    def _shows_probe(
+        self, messages: list[Message], *, default: bool = False, **options: Any
+    ) -> bool:
         try:
-            return _PROBE_NAME in self.render([{"role": "user"}], tools=[_PROBE_TOOL])
+            return _PROBE_NAME in self.render(messages, **options)
         except RequestError as error:
             if isinstance(cause := error.__cause__, TemplateSyntaxError):
                 raise StartupError(
                     f"The chat template is not valid Jinja. Line {cause.lineno}: {cause.message}"
                 ) from cause
-            return False
+            return default
 
     def _normalize(self, message: Message) -> dict[str, Any]:
         """Templates expect text as content, and test for the presence of other keys."""
@@ -118,33 +131,6 @@ def _read_template(setting: str) -> str:
         raise StartupError(
             f"chat_template is neither Jinja nor a readable UTF-8 file: {error}"
         ) from error
-
-
-def _tool_format(source: str) -> ToolFormat | None:
-    if HERMES.opener in source:
-        return HERMES if '"arguments"' in source.replace("\\", "") else None
-    return LLAMA3 if '"parameters":' in source.replace("\\", "") else None
-
-
-def _one_call_a_turn(conversation: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Llama's templates refuse a turn with several calls. Put each just before its result."""
-    turns: list[dict[str, Any]] = []
-    unanswered: list[dict[str, Any]] = []
-    for message in conversation:
-        if message.get("role") != "tool":
-            turns += unanswered
-            unanswered = [
-                {**message, "content": "" if index else message["content"], "tool_calls": [call]}
-                for index, call in enumerate(message.get("tool_calls", ()))
-            ]
-            if unanswered:
-                continue
-        elif unanswered:
-            ids = [turn["tool_calls"][0].get("id") for turn in unanswered]
-            answered = message.get("tool_call_id")
-            turns.append(unanswered.pop(ids.index(answered) if answered in ids else 0))
-        turns.append(message)
-    return turns + unanswered
 
 
 def _text_of(content: str | Sequence[Mapping[str, Any]]) -> str:

@@ -1,28 +1,6 @@
-"""How models mark their reasoning and their tool calls."""
+"""Finds markers in text that arrives in parts."""
 
-from dataclasses import dataclass
-
-THINK_OPEN = "<think>"
-THINK_CLOSE = "</think>"
-
-
-@dataclass(frozen=True)
-class ToolFormat:
-    """A call is `{"name": ..., <arguments_key>: {...}}` between `opener` and `closer`.
-
-    Without an opener, only an answer that begins with such an object is a call.
-    """
-
-    arguments_key: str
-    opener: str = ""
-    closer: str = ""
-
-
-HERMES = ToolFormat("arguments", "<tool_call>", "</tool_call>")
-LLAMA3 = ToolFormat("parameters")
-
-# These stay in the text even where a tokenizer counts them among its special tokens.
-MARKERS = frozenset({THINK_OPEN, THINK_CLOSE, HERMES.opener, HERMES.closer})
+from collections.abc import Iterable
 
 
 def unfinished_length(text: str, marker: str) -> int:
@@ -31,3 +9,14 @@ def unfinished_length(text: str, marker: str) -> int:
     while start >= 0 and not marker.startswith(text[start:]):
         start = text.find(marker[0], start + 1)
     return len(text) - start if start >= 0 else 0
+
+
+def find_first(text: str, markers: Iterable[str], *, is_last: bool) -> tuple[int, str]:
+    """Where the first of `markers` stands, and which it is.
+
+    With "" for the marker: how much of the text is certain to come before any.
+    """
+    markers = list(markers)
+    unfinished = max((unfinished_length(text, it) for it in markers if not is_last), default=0)
+    found = ((text.find(marker), marker) for marker in markers if marker in text)
+    return min((len(text) - unfinished, ""), *found, (len(text), ""))

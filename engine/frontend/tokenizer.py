@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from array import array
 from collections.abc import Iterable
 
@@ -9,8 +10,11 @@ from transformers import AutoTokenizer
 
 from warmkv.engine.errors import ContextLengthError, RequestError, StartupError
 from warmkv.engine.frontend.grammar import GrammarCompiler
-from warmkv.engine.frontend.markers import MARKERS
+from warmkv.engine.frontend.reply_formats import VISIBLE_MARKERS
+from warmkv.engine.models.checkpoint import read_json
 from warmkv.engine.models.spec import ModelSpec
+
+MARKER = re.compile(r"<[^<>]+>|\[/?[A-Z_]+\]")  # what a control token looks like
 
 _CHARS_PER_TOKEN = 8  # more than ordinary text has, which is therefore tokenized only once
 _CUT_SLACK_TOKENS = 64  # a cut through a word can add a few tokens
@@ -22,12 +26,15 @@ class Tokenizer:
     def __init__(self, spec: ModelSpec) -> None:
         folder, name = spec.checkpoint.folder(), spec.checkpoint.name
         self.grammars = GrammarCompiler(spec)
-        try:
+        try:  # transformers applies the fix only to those of Mistral's tokenizers that need it
             self.pretrained = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False, mistral_format=False
+                folder, trust_remote_code=False, mistral_format=False, fix_mistral_regex=True
             )
         except Exception as error:  # the tokenizers library raises nothing narrower
             raise StartupError(f"The tokenizer of {name!r} cannot be used: {error}") from error
+        if not self.pretrained.chat_template and (path := folder / "chat_template.json").exists():
+            # Some multimodal checkpoints have it only there, for their processor.
+            self.pretrained.chat_template = read_json(path).get("chat_template")
         self._encoder = self.pretrained.backend_tokenizer
         self._encoder.no_truncation()
         self._encoder.no_padding()
@@ -40,7 +47,7 @@ class Tokenizer:
         self.visible_bytes = self.token_bytes.copy()
         for token, entry in added.items():
             self.token_bytes[token] = self.token_bytes[token] or entry.content.encode()
-            hidden = entry.special and entry.content not in MARKERS
+            hidden = entry.special and entry.content not in VISIBLE_MARKERS
             self.visible_bytes[token] = b"" if hidden else self.token_bytes[token]
 
     def encode(self, text: str, *, add_special_tokens: bool, limit: int) -> array[int]:
@@ -78,6 +85,11 @@ class Tokenizer:
         vocabulary = self.grammars.vocabulary
         known = token is not None and token < vocabulary.vocab_size
         return token if known and vocabulary.is_special_token(token or 0) else None
+
+    def control_tokens(self, text: str) -> frozenset[int]:
+        """Those of the markers in `text`."""
+        tokens = map(self.control_token, MARKER.findall(text))
+        return frozenset(token for token in tokens if token is not None)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:

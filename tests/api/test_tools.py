@@ -104,7 +104,7 @@ def test_several_llama_3_calls_can_be_sent_back_with_their_results(serve_tiny):
 def test_an_unknown_tool_format_is_refused(serve_tiny):
     with (
         serve_tiny(chat_template="[AVAILABLE_TOOLS]{{ tools | tojson }}") as api,
-        pytest.raises(openai.BadRequestError, match="neither the Hermes nor"),
+        pytest.raises(openai.BadRequestError, match="none of the known formats"),
     ):
         api.chat("Hi", tools=TOOLS)
 

@@ -14,14 +14,15 @@ import numpy as np
 import pytest
 import tokenizers
 from llguidance import LLMatcher
+from tokenizers import decoders, models, pre_tokenizers
 
 from tests.support.api import WEATHER
 from tests.support.chat_model import save_chat_model
 from tests.support.engines import assert_clean, build_engine, make_request
-from tests.support.models import SMOL
-from warmkv.deployments.api.jobs import MAX_GRAMMAR_CHARS
+from tests.support.models import SMOL, edit_config
 from warmkv.engine.errors import RequestError
-from warmkv.engine.frontend.markers import HERMES, LLAMA3
+from warmkv.engine.frontend.lark import MAX_GRAMMAR_CHARS
+from warmkv.engine.frontend.reply_formats import HERMES, LLAMA3
 from warmkv.engine.frontend.reply_grammar import Calls, reply_grammar
 from warmkv.engine.frontend.tokenizer import Tokenizer
 from warmkv.engine.models.config import read_spec
@@ -168,3 +169,23 @@ def test_padding_and_truncation_saved_with_a_tokenizer_reach_no_prompt_and_no_gr
     saved.enable_padding(length=64)
     saved.save(path)
     assert tokens_of_a_text() == expected
+
+
+def test_a_mistral_tokenizer_gets_the_fix_that_transformers_asks_for(tmp_path):
+    save_chat_model(tmp_path)
+    vocabulary = {f"w{index}": index for index in range(100_001)}
+    vocabulary |= {it: 100_001 + n for n, it in enumerate(pre_tokenizers.ByteLevel.alphabet())}
+    large = tokenizers.Tokenizer(models.BPE(vocabulary, []))
+    split = pre_tokenizers.Split(tokenizers.Regex("wrong"), "isolated")
+    large.pre_tokenizer = pre_tokenizers.Sequence(
+        [split, pre_tokenizers.ByteLevel(use_regex=False)]
+    )
+    large.decoder = decoders.ByteLevel()
+    large.save(str(tmp_path / "tokenizer.json"))
+
+    def is_fixed(model_type):
+        edit_config(tmp_path, model_type=model_type, transformers_version="4.50.0")
+        tokenizer = Tokenizer(read_spec(EngineSettings(model=str(tmp_path))))
+        return "wrong" not in repr(tokenizer.pretrained.backend_tokenizer.pre_tokenizer)
+
+    assert (is_fixed("mistral"), is_fixed("llama")) == (True, False)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warmkv.engine.frontend.markers import HERMES, LLAMA3
+from warmkv.engine.frontend.reply_formats import HERMES, LLAMA3
 from warmkv.engine.frontend.reply_parser import ReplyParser
 
 FRAGMENTS = [
@@ -15,7 +15,7 @@ FRAGMENTS = [
 
 
 def parse(pieces, **options):
-    parser = ReplyParser(tool_names={"f"}, **options)
+    parser = ReplyParser(tools={"f": None}, **options)
     reasoning, content, calls = "", "", {}
     for index, piece in enumerate(pieces, 1):
         delta = parser.feed(piece, is_last=index == len(pieces))

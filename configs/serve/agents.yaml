@@ -1,0 +1,29 @@
+# serve run configs/serve/agents.yaml
+# A small model that calls tools, and a context that holds an agent's growing history.
+
+http_options:
+  host: 127.0.0.1  # set API keys before you widen this
+  port: 8000
+
+controller_options:  # serve_config.yaml gives the reasons
+  runtime_env: &ray_environment
+    env_vars:
+      RAY_SERVE_USE_GRPC_BY_DEFAULT: "1"
+      RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
+      RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
+      RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
+      RAY_SERVE_FREEZE_GC_ON_STARTUP: "1"
+      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824"
+      RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      PYTHONWARNINGS: "ignore::DeprecationWarning"
+
+logging_config:
+  enable_access_log: false
+
+applications:
+  - name: warmkv
+    import_path: warmkv.deployments.app:build
+    runtime_env: *ray_environment
+    args:
+      model: ibm-granite/granite-4.0-350m

@@ -65,3 +65,9 @@ class HandOffIfLeaving(Question[None]):
 
 class GetMetrics(Question[list[Metric]]):
     pass
+
+
+@dataclass
+class ForgetTenant(Question[bool]):
+    tenant: str
+    with_store: bool

@@ -1,6 +1,8 @@
 """Settings, defined once for flags, YAML and Python."""
 
+import contextlib
 import difflib
+import json
 import types
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -12,7 +14,16 @@ T = TypeVar("T")
 
 MAX_BLOCK_SIZE = 1024
 MAX_THREADS = 256
-_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+Texts = tuple[str, ...]  # given as a list, as a JSON list, or with commas in between
+Table = dict[str, Any]  # given as a mapping, or as JSON
+_TYPE_NAMES: dict[Any, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    Texts: "a list of texts",
+    Table: "a JSON object",
+}
 
 
 def setting(
@@ -48,14 +59,26 @@ class Settings:
             value = getattr(self, declared.name)
             if value is None and declared.default is None:
                 continue
-            if expected := _unmet_rule(value, required_type(declared.type), declared.metadata):
+            if (kind := required_type(declared.type)) in (Texts, Table):
+                object.__setattr__(self, declared.name, value := _collection(value, kind))
+            if expected := _unmet_rule(value, kind, declared.metadata):
                 raise StartupError(f"Setting {declared.name!r} must be {expected}, not {value!r}.")
+
+
+def _collection(given: Any, kind: Any) -> Any:
+    if isinstance(given, str) and given.lstrip().startswith(("[", "{")):
+        with contextlib.suppress(ValueError):
+            given = json.loads(given)
+    elif isinstance(given, str) and kind == Texts:
+        given = [part.strip() for part in given.split(",") if part.strip()]
+    is_texts = isinstance(given, list) and all(isinstance(it, str) for it in given)
+    return tuple(given) if is_texts else given
 
 
 def _unmet_rule(value: Any, kind: Any, bounds: Mapping[str, Any]) -> str | None:
     if get_origin(kind) is Literal:
         return None if value in get_args(kind) else f"one of {', '.join(get_args(kind))}"
-    if type(value) is not kind and (type(value), kind) != (int, float):
+    if type(value) is not (get_origin(kind) or kind) and (type(value), kind) != (int, float):
         return _TYPE_NAMES[kind]
     if bounds["at_least"] is not None and not value >= bounds["at_least"]:
         return f"at least {bounds['at_least']}"
@@ -74,6 +97,12 @@ class EngineSettings(Settings):
     revision: str | None = setting(None, "The model's branch, tag or commit. Default: main.")
     chat_template: str | None = setting(
         None, "A Jinja chat template, or the path of one, in place of the model's."
+    )
+    default_chat_template_kwargs: Table | None = setting(  # noqa: RUF009 - a field
+        None, "Variables for the chat template, which a request's chat_template_kwargs override."
+    )
+    control_tokens_in_messages: bool = setting(
+        False, "Read text such as <|im_start|> in user and tool messages as the control token."
     )
     quantization: Literal["int8", "w8a8"] | None = setting(
         None,
@@ -114,6 +143,13 @@ class EngineSettings(Settings):
         None,
         "Size of the KV pool as a share of the memory that the model leaves free. "
         "Default: 0.25 on a CPU, 0.9 on a GPU.",
+        at_least=0.001,
+        at_most=1,
+    )
+    gpu_memory_utilization: float | None = setting(
+        None,
+        "On a GPU, the share of its memory that may be in use once the KV pool is made. It "
+        "replaces kv_cache_fraction there.",
         at_least=0.001,
         at_most=1,
     )
@@ -171,6 +207,8 @@ class EngineSettings(Settings):
             )
         if self.kv_cache_tokens and self.kv_cache_fraction:
             raise StartupError("Set 'kv_cache_tokens' or 'kv_cache_fraction', not both.")
+        if self.kv_cache_tokens and self.gpu_memory_utilization:
+            raise StartupError("Set 'kv_cache_tokens' or 'gpu_memory_utilization', not both.")
         if self.kv_store_dir is not None and (not self.kv_store_dir or "\0" in self.kv_store_dir):
             raise StartupError(f"Setting 'kv_store_dir' must be a path, not {self.kv_store_dir!r}.")
         if self.kv_store_gb and not self.kv_store_dir:

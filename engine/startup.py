@@ -136,7 +136,7 @@ def _load(
         return trials
 
     block_bytes = sum(form.block_bytes for form in forms)
-    blocks = _pool_blocks(settings, block_bytes, device.free_bytes(run_largest_step))
+    blocks = _pool_blocks(settings, block_bytes, device.free_bytes(run_largest_step), device)
     longest = context_length(settings, spec, blocks * block_size)
     runners = make_runners(blocks, longest)
     for runner in runners:
@@ -167,8 +167,13 @@ def _cache_format(decoder: Decoder, device: Device, block_size: int) -> CacheFor
     return CacheFormat(decoder.spec.layers, block_size, *shapes, device.kv_dtype)
 
 
-def _pool_blocks(settings: EngineSettings, block_bytes: int, free_bytes: int) -> int:
+def _pool_blocks(
+    settings: EngineSettings, block_bytes: int, free_bytes: int, device: Device
+) -> int:
     assert settings.block_size
+    if settings.gpu_memory_utilization and settings.device == "cuda":
+        spared_bytes = (1 - settings.gpu_memory_utilization) * device.total_bytes()
+        return max(int(free_bytes - spared_bytes), 0) // block_bytes
     if settings.kv_cache_tokens is None:
         assert settings.kv_cache_fraction
         return int(free_bytes * settings.kv_cache_fraction) // block_bytes

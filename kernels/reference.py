@@ -71,7 +71,10 @@ class ReferenceExperts:
     def multiply(self, out: Tensor, x: Tensor) -> None:
         top_k, renormalizes = self.routing
         for token, row in enumerate(x):
-            logits, experts = self.router(row).sort(descending=True, stable=True)
+            # torch may add equal rows in unlike orders. In float64 that does not break a tie.
+            exact = (self.router.weight.double() @ row.double()).float()
+            exact += 0 if self.router.bias is None else self.router.bias
+            logits, experts = exact.sort(descending=True, stable=True)
             weights = (logits[:top_k] if renormalizes else logits).softmax(dim=0)[:top_k]
             results = [self.downs[it](self.gate_ups[it](row)) for it in experts[:top_k].tolist()]
             out[token] = weights @ torch.stack(results)

@@ -11,6 +11,7 @@ import pytest
 
 from warmkv.cli.abbreviations import ABBREVIABLE, spell_out
 from warmkv.cli.main import main
+from warmkv.deployments.settings import ServerSettings
 
 SHIPPED = Path(__file__).parents[1] / "serve_config.yaml"
 
@@ -107,3 +108,56 @@ def test_a_config_that_serve_cannot_apply_is_refused_in_a_line(
     assert not start("--config", tmp_path / "config.yaml")
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_a_command_line_for_vllm_starts_the_same_server_and_says_what_it_leaves_out(start, capsys):
+    command = """org/model --api-key sk-one!x sk-two --served-model-name a b --dtype half
+        -tp 1 -dp 2
+        --max_model_len=32k --gpu-memory-utilization 0.8 --kv-cache-dtype fp8 -q awq
+        --enable-auto-tool-choice --tool-call-parser hermes --trust-remote-code
+        --allowed-origins ["*"] --speculative-config {"method":"ngram"} --download-dir /models"""
+    settings, _, _, _, variables = start(*command.split())
+    assert settings == ServerSettings(
+        model="org/model",
+        served_model_name="a",
+        model_aliases=("b",),
+        dtype="float16",
+        min_replicas=2,
+        max_replicas=2,
+        max_model_len=32_000,
+        gpu_memory_utilization=0.8,
+        kv_cache_dtype="int8",
+        allowed_origins=("*",),
+        enable_speculation=True,
+    )
+    assert (variables["WARMKV_API_KEY"], variables["HF_HUB_CACHE"]) == (
+        "sk-one!x sk-two",
+        "/models",
+    )
+    notices = capsys.readouterr().err
+    assert "--tool-call-parser has no effect: the formats" in notices
+    assert "sk-" not in notices
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--tensor-parallel-size 2", "a model runs on one GPU"),
+        ("--ssl-keyfile a", "TLS"),
+        ("--no-enable-chunked-prefill", "always computed in chunks"),
+        ("one --model other", "given twice"),
+        ("--api-key ./missing.txt", "no such file"),
+        ("--api-key=", "empty"),
+        ('--speculative-config {"method":"eagle"}', "'eagle' is not supported"),
+    ],
+)
+def test_a_flag_of_vllms_that_cannot_be_honoured_says_why(start, capsys, flags, cause):
+    assert not start(*flags.split())
+    assert cause in capsys.readouterr().err
+
+
+def test_an_api_key_that_names_a_file_keeps_its_released_meaning(start, tmp_path, capsys):
+    (file := tmp_path / "keys").write_text("ann:a-long-key")
+    settings, *_, variables = start("--api-key", file)
+    assert (settings.api_keys_file, variables.get("WARMKV_API_KEY")) == (str(file), None)
+    assert "read as --api-keys-file" in capsys.readouterr().err

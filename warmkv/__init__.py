@@ -6,9 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from warmkv.engine.frontend.llm import LLM
     from warmkv.engine.frontend.outputs import CompletionOutput, Logprob, RequestOutput
-    from warmkv.engine.scheduler.sampling_params import SamplingParams
+    from warmkv.engine.scheduler.sampling_params import SamplingParams, StructuredOutputsParams
 
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]
 
 # Imported at first use: every command and Ray process imports this package, and few need torch.
 _MODULES = {
@@ -17,6 +24,7 @@ _MODULES = {
     "Logprob": "warmkv.engine.frontend.outputs",
     "RequestOutput": "warmkv.engine.frontend.outputs",
     "SamplingParams": "warmkv.engine.scheduler.sampling_params",
+    "StructuredOutputsParams": "warmkv.engine.scheduler.sampling_params",
 }
 
 

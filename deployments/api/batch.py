@@ -5,13 +5,22 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from warmkv.deployments.api import schemas
-from warmkv.deployments.api.choice import Json
 from warmkv.deployments.api.contract import Fleet
 from warmkv.deployments.api.errors import as_api_error
 from warmkv.deployments.api.generation import Generation
-from warmkv.deployments.api.jobs import Job, ServedModel
+from warmkv.deployments.api.jobs import ServedModel
 from warmkv.deployments.api.outcome import Outcome
+from warmkv.deployments.api.protocols import chat, completions, responses
+from warmkv.deployments.api.protocols.responses_body import ResponsesBody
+from warmkv.deployments.api.requests import Json
+from warmkv.deployments.api.writer import Writer
 from warmkv.engine.errors import RequestError
+
+_ROUTES: dict[str, tuple[type[schemas.Body], Callable[..., Writer]]] = {
+    "/v1/chat/completions": (chat.ChatBody, chat.prepare),
+    "/v1/completions": (completions.CompletionBody, completions.prepare),
+    "/v1/responses": (ResponsesBody, responses.prepare),
+}
 
 
 class BatchRunner:
@@ -37,8 +46,8 @@ class BatchRunner:
             entry = _read_entry(line)
             custom_id = entry.get("custom_id")
             self._claim(custom_id, number)
-            job = await asyncio.to_thread(self._prepare, entry, outcome)
-            body = await Generation(job, self._fleet, outcome).whole()
+            writer = await asyncio.to_thread(self._prepare, entry, outcome)
+            body = await Generation(writer, self._fleet, outcome).whole()
         except Exception as failure:
             error = as_api_error(failure)
             status, body, detail = error.status, error.body, error.body["error"]
@@ -58,18 +67,17 @@ class BatchRunner:
         if (first := self._lines_by_id.setdefault(custom_id, number)) != number:
             raise RequestError(f"Line {first} has the same custom_id.", "custom_id")
 
-    def _prepare(self, entry: Json, outcome: Outcome) -> Job:
+    def _prepare(self, entry: Json, outcome: Outcome) -> Writer:
         url, data = entry.get("url"), entry.get("body")
-        if entry.get("method") not in (None, "POST"):
+        if entry.get("method") is not None and str(entry["method"]).upper() != "POST":
             raise RequestError("method must be POST.", "method")
-        if url not in ("/v1/chat/completions", "/v1/completions"):
-            raise RequestError("url must be /v1/chat/completions or /v1/completions.", "url")
+        if not isinstance(url, str) or url not in _ROUTES:
+            raise RequestError(f"url must be one of {', '.join(_ROUTES)}.", "url")
         if not isinstance(data, dict):
             raise RequestError("body must be a JSON object.", "body")
         self._model.check_name(data.get("model"))
-        if url == "/v1/completions":
-            return self._model.completion(schemas.validate(schemas.CompletionBody, data), outcome)
-        return self._model.chat(schemas.validate(schemas.ChatBody, data), outcome)
+        kind, prepare = _ROUTES[url]
+        return prepare(self._model, schemas.validate(kind, data), outcome)
 
 
 def _read_entry(line: str) -> Json:

@@ -27,3 +27,6 @@ class Fleet(Protocol):
 
     async def check_health(self) -> None:
         """Raise an error that becomes a 503 unless requests can be served. Wakes no replica."""
+
+    async def reset_cache(self, tenant: str, *, with_store: bool) -> bool:
+        """Forget the tenant's prefixes. False if some may be left, as while they are in use."""

@@ -30,14 +30,10 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         self.headers = headers or {}
+        self.message, self.param, self.code = message[:MAX_MESSAGE_CHARS], param, code
         kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
         self.body: dict[str, Any] = {
-            "error": {
-                "message": message[:MAX_MESSAGE_CHARS],
-                "type": kind,
-                "param": param,
-                "code": code,
-            }
+            "error": {"message": self.message, "type": kind, "param": param, "code": code}
         }
 
 

@@ -7,12 +7,13 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warmkv.deployments.api.errors import ApiError, as_api_error
-from warmkv.deployments.api.generation import DONE, encode_json, event
 from warmkv.deployments.api.keys import ApiKeys
 from warmkv.deployments.api.outcome import Outcome
+from warmkv.deployments.api.protocols import anthropic
+from warmkv.deployments.api.writer import encode_json
 
 # No key is needed, no line is logged, and nothing is counted.
-OPEN_PATHS = frozenset({"/health", "/metrics", "/openapi.json"})
+OPEN_PATHS = frozenset({"/health", "/metrics", "/openapi.json", "/version"})
 _OUTCOME = "warmkv.outcome"
 
 
@@ -38,32 +39,33 @@ class Gate:
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         outcome = scope[_OUTCOME] = Outcome(given_id=headers.get("x-request-id", ""))
-        is_open = scope["path"].removeprefix(scope.get("root_path", "")) in OPEN_PATHS
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        is_open = path in OPEN_PATHS
+        is_anthropic = path.startswith("/v1/messages") or anthropic.VERSION_HEADER in headers
         status: int | None = None  # set once the response has begun
 
         async def send_tagged(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], *_tags(outcome)]
+                message["headers"] = [*message["headers"], *_tags(outcome, is_anthropic)]
             await send(message)
 
         try:
             if self._keys and not is_open:
                 outcome.tenant = self._authenticate(headers)
             await self._app(scope, receive, send_tagged)
-            outcome.status = status or outcome.status
+            outcome.status = outcome.failure or status or outcome.status
         except ClientLeftError:
             pass
         except Exception as failure:
             error = as_api_error(failure)
             outcome.status = error.status
-            if status is None:
-                body = encode_json(error.body)
-                response = Response(body, error.status, error.headers, "application/json")
-                await response(scope, receive, send_tagged)
-            else:
-                await send({"type": "http.response.body", "body": event(error.body) + DONE})
+            if status is not None:
+                raise
+            body = encode_json(anthropic.error_body(error) if is_anthropic else error.body)
+            response = Response(body, error.status, error.headers, "application/json")
+            await response(scope, receive, send_tagged)
         finally:
             # The route's pattern: the path itself is the client's text.
             outcome.route = getattr(scope.get("route"), "path", "-")
@@ -74,17 +76,21 @@ class Gate:
     def _authenticate(self, headers: Headers) -> str:
         scheme, _, key = headers.get("authorization", "").partition(" ")
         tenant = self._keys.tenant_of(key.strip()) if scheme.lower() == "bearer" else None
+        if tenant is None and "x-api-key" in headers:
+            tenant = self._keys.tenant_of(headers["x-api-key"].strip())
         if tenant is None:
             raise ApiError(
                 401,
-                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
+                "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY', "
+                "or as 'x-api-key: KEY'.",
                 code="invalid_api_key",
                 headers={"www-authenticate": "Bearer"},
             )
         return tenant
 
 
-def _tags(outcome: Outcome) -> list[tuple[bytes, bytes]]:
+def _tags(outcome: Outcome, is_anthropic: bool) -> list[tuple[bytes, bytes]]:
     tags = [(b"x-warmkv-replica", name.encode()) for name in outcome.replicas[:1]]
+    tags += [(b"request-id", outcome.id.encode())] * is_anthropic
     # Ray's proxy gives every request an id, and itself adds that to the response.
     return tags if outcome.given_id else [*tags, (b"x-request-id", outcome.id.encode())]

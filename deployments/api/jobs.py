@@ -1,39 +1,29 @@
-"""Checks a request's body against the model, and turns it into work for engines."""
+"""Checks a request against the model, and turns it into work for engines."""
 
 from __future__ import annotations
 
+import re
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from functools import partial
 
-from warmkv.deployments.api.chat_choice import ChatChoice
 from warmkv.deployments.api.choice import Choice
-from warmkv.deployments.api.completion_choice import CompletionChoice
 from warmkv.deployments.api.errors import ApiError
 from warmkv.deployments.api.outcome import Outcome
-from warmkv.deployments.api.schemas import (
-    ChatBody,
-    CompletionBody,
-    Conversation,
-    DetokenizeBody,
-    GenerationBody,
-    Sampling,
-    TokenizeBody,
-    Tool,
-)
+from warmkv.deployments.api.reply_rules import allowed_calls, demanded_grammar, optional_grammar
+from warmkv.deployments.api.requests import Conversation, Json, Options
 from warmkv.deployments.api.settings import ApiSettings
 from warmkv.engine.errors import ContextLengthError, RequestError
 from warmkv.engine.frontend.answer import Answer
-from warmkv.engine.frontend.arguments import Schema
 from warmkv.engine.frontend.chat_template import ChatTemplate
-from warmkv.engine.frontend.reply_formats import THINK, TOOL_FORMATS, Thoughts
-from warmkv.engine.frontend.reply_grammar import Calls, Thinking, reply_grammar
+from warmkv.engine.frontend.reply_grammar import Grammar, Reply
 from warmkv.engine.frontend.reply_parser import ReplyParser
 from warmkv.engine.frontend.requests import (
     choice_requests,
     sampling_defaults,
     token_array,
+    token_rules,
 )
 from warmkv.engine.frontend.tokenizer import Tokenizer
 from warmkv.engine.kv.namespace import cache_namespace
@@ -42,14 +32,23 @@ from warmkv.engine.scheduler.request import Request, TokenLimits
 from warmkv.engine.scheduler.sampling_params import SamplingParams
 
 MAX_LOGPROB_ENTRIES = 2**22  # in one response
-MAX_TOKENIZED = 2**21  # characters to /tokenize, and tokens to /detokenize
+MAX_TOKENIZED = 2**21  # bytes of a text that may exceed the context, and tokens to /detokenize
+
+# Claude Code opens its system prompt with a line for Anthropic's billing, which has a hash that
+# changes between conversations or even requests. Nothing after it would ever be a hit.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: ?\w+=[^;\n]*;)*\n?")
+
+Encode = Callable[..., "array[int]"]  # takes a text, `add_special_tokens` and `limit`
 
 
 @dataclass(frozen=True)
 class Job:
+    id: str
     model: str
-    body: GenerationBody
-    choices: list[Choice]  # `body.n` for the first prompt, then for the second, and so on
+    tokenizer: Tokenizer
+    params: SamplingParams
+    choices: list[Choice]  # `params.n` for the first prompt, then for the second, and so on
+    unenforced: frozenset[str]  # keywords of the request's schemas
 
 
 class ServedModel:
@@ -59,241 +58,190 @@ class ServedModel:
         self, settings: ApiSettings, spec: ModelSpec, limits: Callable[[], TokenLimits]
     ) -> None:
         self.name = settings.model_name
+        self.names = list(dict.fromkeys([self.name, *(settings.model_aliases or ())]))
         self.limits = limits
+        self.tokenizer = Tokenizer(spec)
         self._max_streams = settings.max_streams_per_request
         self._defaults = sampling_defaults(spec)
-        self._tokenizer = Tokenizer(spec)
-        self.grammars = self._tokenizer.grammars
-        self._template = ChatTemplate(self._tokenizer, settings.chat_template)
+        self._template = ChatTemplate(self.tokenizer, settings)
 
     def check_name(self, name: str | None) -> None:
-        if name and name != self.name:
+        if name and name not in self.names:
             message = f"This server has the model {self.name!r}, not {name!r}."
             raise ApiError(404, message, param="model", code="model_not_found")
 
-    def chat(self, body: ChatBody, outcome: Outcome) -> Job:
-        if body.echo:
-            raise RequestError("echo is supported for completions only.", "echo")
-        if body.top_logprobs and not body.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        self._check_streams(body.n)
-        text = self._render(body)
-        calls, thinking = self._allowed_calls(body), self._thinking(body, text)
-        thoughts = self._template.thoughts
-        must_call = calls is not None and body.tool_choice != "auto"
-        schema = None if must_call else _schema(body)
-        grammar = None
-        if must_call or schema is not None:
-            grammar = self._grammar(outcome.tenant, schema, calls, thinking, thoughts)
-        params = self._params(
-            body,
-            max_tokens=body.max_completion_tokens or body.max_tokens,
-            logprobs=body.top_logprobs if body.logprobs else None,
-            stop=None if must_call else body.stop,  # or a call might not fit its schema
-        )
+    def chat(self, chat: Conversation, options: Options, outcome: Outcome) -> Job:
+        tokenizer, template, tenant = self.tokenizer, self._template, outcome.tenant
+        params = self._params(options, prompts=1)
+        calls, text = allowed_calls(chat, template), self._render(chat)
+        thinking = template.thinking(text, continues=chat.continue_final_message)
+        reply = Reply(params.structured_outputs, calls, thinking, template.thoughts)
+        if chat.tool_choice.mode == "required":
+            # A stop string might cut a call short of its schema.
+            reply, params = replace(reply, content=None), replace(params, stop=None)
+        grammar = _NO_GRAMMAR
+        if reply.content or chat.tool_choice.mode == "required":
+            grammar = demanded_grammar(tokenizer, reply, options, tenant)
+        elif calls:
+            source, unenforced = optional_grammar(tokenizer, template, reply, chat, options, tenant)
+            grammar = Grammar(source or "", unenforced)
         if params.max_tokens is None and params.logprobs is not None:
             most = MAX_LOGPROB_ENTRIES // (params.n * (1 + params.logprobs))
             params = replace(params, max_tokens=max(most, params.min_tokens))
+        markers = tokenizer.control_tokens(
+            reply.thoughts.markers + (calls.tool_format.markers if calls else "")
+        )
         try:
-            prompt = self._encode(text, body.add_special_tokens)
-            requests = self._requests(body, outcome, [prompt], params, grammar)
+            prompt = self._prompt(text, template.encode, options, params)
+            requests = self._requests([prompt], options, params, reply, grammar, outcome)
         except RequestError as error:
             error.param = "messages" if error.param == "prompt" else error.param
             raise
-        choices: list[Choice] = []
-        markers = self._tokenizer.control_tokens(
-            thoughts.markers + (calls.tool_format.markers if calls else "")
-        )
-        for request in requests:
-            parser = ReplyParser(
-                thoughts=thoughts,
-                thinking=thinking == "begun",
-                tool_format=calls.tool_format if calls else None,
-                tools=calls.parameters if calls else None,
-                parallel_calls=body.parallel_tool_calls,
-            )
-            answer = Answer(self._tokenizer, params, markers)
-            choices.append(ChatChoice(len(choices), request, answer, self._tokenizer, parser))
-        return Job(self.name, body, choices)
-
-    def completion(self, body: CompletionBody, outcome: Outcome) -> Job:
-        is_one = isinstance(body.prompt, str) or not body.prompt or type(body.prompt[0]) is int
-        given = cast("list[str | list[int]]", [body.prompt] if is_one else body.prompt)
-        default_length = max(SamplingParams.max_tokens or 0, body.min_tokens)
-        params = self._params(
-            body,
-            max_tokens=default_length if body.max_tokens is None else body.max_tokens,
-            logprobs=body.logprobs,
-            prompt_logprobs=body.logprobs if body.echo else None,
-        )
-        self._check_streams(len(given) * body.n)
-        schema = _schema(body)
-        grammar = None if schema is None else self._grammar(outcome.tenant, schema, None, "never")
-        prompts = [
-            self._encode(one, body.add_special_tokens) if isinstance(one, str) else token_array(one)
-            for one in given
+        choices = [
+            Choice(index, it, Answer(tokenizer, params, markers), _parser(reply), grammar.unchecked)
+            for index, it in enumerate(requests)
         ]
-        choices: list[Choice] = []
-        for index, request in enumerate(self._requests(body, outcome, prompts, params, grammar)):
-            echo = None
-            if body.echo:
-                prompt = given[index // body.n]
-                echo = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
-            answer = Answer(self._tokenizer, params)
-            choices.append(CompletionChoice(index, request, answer, self._tokenizer, echo))
-        return Job(self.name, body, choices)
+        return Job(outcome.id, self.name, tokenizer, params, choices, grammar.unenforced)
 
-    def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
-        if (body.prompt is None) == (not body.messages):
-            raise RequestError("Send either prompt or messages.", "prompt")
-        text = self._render(body) if body.prompt is None else body.prompt
-        if len(text) > MAX_TOKENIZED:
-            param = "messages" if body.messages else "prompt"
-            raise RequestError(f"The text must have at most {MAX_TOKENIZED} characters.", param)
-        special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
-        # Clients count tokens to learn how much to cut, so the context length is no limit here.
-        tokens = self._tokenizer.encode(text, add_special_tokens=special, limit=MAX_TOKENIZED)
-        length = self.limits().max_model_len
-        return {"count": len(tokens), "max_model_len": length, "tokens": tokens.tolist()}
+    def completion(
+        self, given: Sequence[str | Sequence[int]], options: Options, outcome: Outcome
+    ) -> Job:
+        tokenizer, params = self.tokenizer, self._params(options, len(given))
+        reply, grammar = Reply(params.structured_outputs), _NO_GRAMMAR
+        if reply.content:
+            grammar = demanded_grammar(tokenizer, reply, options, outcome.tenant)
+        prompts = [self._prompt(it, tokenizer.encode, options, params) for it in given]
+        requests = self._requests(prompts, options, params, reply, grammar, outcome)
+        choices = [
+            Choice(index, it, Answer(tokenizer, params), None, grammar.unchecked)
+            for index, it in enumerate(requests)
+        ]
+        return Job(outcome.id, self.name, tokenizer, params, choices, grammar.unenforced)
 
-    def detokenize(self, body: DetokenizeBody) -> dict[str, Any]:
-        size = len(self._tokenizer.token_bytes)
-        if len(body.tokens) > MAX_TOKENIZED:
-            raise RequestError(f"tokens must have at most {MAX_TOKENIZED} entries.", "tokens")
-        if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < size:
-            raise RequestError(f"Token ids must be from 0 to {size - 1}.", "tokens")
-        return {"prompt": self._tokenizer.decode(body.tokens)}
+    def tokenize(self, given: str | Conversation, *, add_special_tokens: bool) -> array[int]:
+        """Clients count tokens to learn how much to cut, so the context length is no limit here."""
+        if isinstance(given, str):
+            return _encode_whole(given, self.tokenizer.encode, add_special_tokens, "prompt")
+        text = self._render(given)
+        return _encode_whole(text, self._template.encode, add_special_tokens, "messages")
 
-    def _check_streams(self, streams: int) -> None:
-        if streams > self._max_streams:
-            raise RequestError(f"Prompts times n must not exceed {self._max_streams}.", "n")
+    def _params(self, options: Options, prompts: int) -> SamplingParams:
+        params = SamplingParams(**self._defaults | dict(options.sampling))
+        if (streams := prompts * params.n) > self._max_streams:
+            message = f"Prompts times n must not exceed {self._max_streams}, but is {streams}."
+            raise RequestError(message, "n")
+        return params
 
-    def _render(self, body: Conversation) -> str:
+    def _render(self, chat: Conversation) -> str:
+        effort = self._template.effort_variables(chat.effort) if chat.effort else {}
         return self._template.render(
-            [message.model_dump(exclude_none=True) for message in body.messages],
-            tools=[tool.model_dump(exclude_none=True) for tool in body.tools],
-            add_generation_prompt=body.add_generation_prompt,
-            continue_final_message=body.continue_final_message,
-            variables=body.chat_template_kwargs,
+            [*map(_without_billing_line, chat.messages[:1]), *chat.messages[1:]],
+            tools=[tool.definition for tool in chat.tools if tool.is_listed],
+            expects_calls=chat.tool_choice.mode != "none",
+            add_generation_prompt=chat.add_generation_prompt,
+            continue_final_message=chat.continue_final_message,
+            variables=effort | dict(chat.variables),
         )
 
-    def _encode(self, text: str, add_special_tokens: bool) -> array[int]:
-        limit = self.limits().max_model_len
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, limit=limit)
-
-    def _params(self, body: GenerationBody, **overrides: Any) -> SamplingParams:
-        given = body.model_dump(include=set(Sampling.model_fields), exclude_none=True)
-        return SamplingParams(**self._defaults | given | overrides)
-
-    def _allowed_calls(self, body: ChatBody) -> Calls | None:
-        parameters = {tool.function.name: tool.function.parameters for tool in body.tools}
-        if len(parameters) < len(body.tools):
-            raise RequestError("Two tools have the same name.", "tools")
-        choice = body.tool_choice
-        if choice == "none" or (choice == "auto" and not parameters):
-            return None
-        if isinstance(choice, Tool):
-            parameters = {n: p for n, p in parameters.items() if n == choice.function.name}
-        if not parameters:
-            raise RequestError("tool_choice asks for a tool that is not in tools.", "tool_choice")
-        if self._template.tool_format is None:
-            known = ", ".join(dict.fromkeys(it.name for it in TOOL_FORMATS))
-            message = f"This chat template's tool calls are in none of the known formats: {known}."
-            raise RequestError(message, "tools")
-        parallel = body.parallel_tool_calls and not isinstance(choice, Tool)
-        return Calls(self._template.tool_format, parameters, parallel)
-
-    def _thinking(self, body: ChatBody, prompt: str) -> Thinking:
-        end, thoughts = prompt.rstrip(), self._template.thoughts
-        if end.endswith(thoughts.opener):
-            return "begun"
-        is_over = end.endswith(thoughts.closer) or body.continue_final_message
-        return "optional" if self._template.may_think and not is_over else "never"
-
-    def _grammar(
-        self,
-        tenant: str,
-        schema: Schema | None,
-        calls: Calls | None,
-        thinking: Thinking,
-        thoughts: Thoughts = THINK,
-    ) -> str:
-        try:
-            grammar = reply_grammar(self._tokenizer, schema, calls, thinking, thoughts)
-            self.grammars(grammar, tenant)
-        except RecursionError:
-            raise RequestError("tools: A schema has too long a chain of $refs.", "tools") from None
-        except RequestError as error:
-            param = "tools" if schema is None else "response_format"
-            raise RequestError(f"{param}: {error}", param) from None
-        return grammar
+    def _prompt(
+        self, given: str | Sequence[int], encode: Encode, options: Options, params: SamplingParams
+    ) -> array[int]:
+        limit, special = self.limits().max_model_len, options.add_special_tokens
+        if not isinstance(given, str):
+            tokens = token_array(given)
+        elif options.truncation:
+            tokens = _encode_whole(given, encode, special, "prompt")
+        else:
+            tokens = encode(given, add_special_tokens=special, limit=limit)
+        if options.truncation is None:
+            return tokens
+        kept, keeps_end = options.truncation
+        if kept < 0:
+            kept = max(limit - (1 if params.max_tokens is None else params.max_tokens), 1)
+        return tokens[-kept:] if keeps_end else tokens[:kept]
 
     def _requests(
         self,
-        body: GenerationBody,
-        outcome: Outcome,
         prompts: list[array[int]],
+        options: Options,
         params: SamplingParams,
-        grammar: str | None,
+        reply: Reply,
+        grammar: Grammar,
+        outcome: Outcome,
     ) -> list[Request]:
-        if grammar and params.min_tokens:  # a grammar may allow nothing but the end
-            raise RequestError("min_tokens cannot be used with a schema.", "min_tokens")
-        limits, requests = self.limits(), []
-        prediction = None
-        if body.prediction:
-            prediction = self._tokenizer.beginning(body.prediction.text, limits.max_model_len)
+        limits, requests, prediction = self.limits(), [], None
+        if options.prediction is not None:
+            prediction = self.tokenizer.beginning(options.prediction, limits.max_model_len)
+        make_request = partial(
+            Request,
+            params=params,
+            response=outcome.id,
+            tenant=outcome.tenant,
+            namespace=cache_namespace(outcome.tenant, options.cache_salt),
+            priority=options.priority,
+            grammar=grammar.source or None,
+            rules=token_rules(self.tokenizer, params, reply.thinking, reply.thoughts),
+            prediction=prediction,
+        )
         for index, prompt in enumerate(prompts):
-            request = Request(
-                id=f"{outcome.id}-{index}",
-                prompt=prompt,
-                params=params,
-                response=outcome.id,
-                tenant=outcome.tenant,
-                namespace=cache_namespace(outcome.tenant, body.cache_salt),
-                grammar=grammar,
-                prediction=prediction,
-            )
+            request = make_request(id=f"{outcome.id}-{index}", prompt=prompt)
             limits.check(request)
-            _check_room(body, len(prompt), limits.max_model_len)
+            _check_room(options, len(prompt), limits.max_model_len)
             requests += choice_requests(request)
         _check_logprobs_size(requests)
         return requests
 
 
-def _schema(body: GenerationBody) -> Schema | None:
-    wanted = body.response_format
-    if wanted is None or wanted.type == "text":
-        return None
-    if wanted.type == "json_object":
-        return {"type": "object"}
-    if wanted.json_schema is None:
-        raise RequestError("response_format.json_schema is missing.", "response_format")
-    return wanted.json_schema.schema_
+_NO_GRAMMAR = Grammar("")
 
 
-def _check_room(body: GenerationBody, prompt_length: int, max_model_len: int) -> None:
-    """Only a length that the client itself has asked for is refused. A default is cut short."""
-    names = ["max_completion_tokens", "max_tokens", "min_tokens"]
-    name = next((name for name in names if getattr(body, name, None)), None)
-    if name and prompt_length + getattr(body, name) > max_model_len:
+def _parser(reply: Reply) -> ReplyParser:
+    calls = reply.calls
+    return ReplyParser(
+        thoughts=reply.thoughts,
+        thinking=reply.thinking == "begun",
+        tool_format=calls.tool_format if calls else None,
+        tools=calls.parameters if calls else None,
+        parallel_calls=calls.parallel if calls else True,
+    )
+
+
+def _without_billing_line(message: Json) -> Json:
+    content = message.get("content")
+    if message["role"] not in ("system", "developer") or not content:
+        return message
+    if isinstance(content, str):
+        return message | {"content": _BILLING_LINE.sub("", content)}
+    is_billing = _BILLING_LINE.fullmatch(content[0].get("text", ""))
+    return message | {"content": content[1:]} if is_billing else message
+
+
+def _encode_whole(text: str, encode: Encode, add_special_tokens: bool, param: str) -> array[int]:
+    if (size := len(text.encode(errors="replace"))) > MAX_TOKENIZED:
+        raise RequestError(f"The text has {size} bytes; the limit is {MAX_TOKENIZED}.", param)
+    return encode(text, add_special_tokens=add_special_tokens, limit=MAX_TOKENIZED)
+
+
+def _check_room(options: Options, prompt_length: int, max_model_len: int) -> None:
+    name, length = options.promised_length or ("", 0)
+    if prompt_length + length > max_model_len:
         raise ContextLengthError(
             f"This model's maximum context length is {max_model_len} tokens, but the prompt has "
-            f"{prompt_length} and {name} asks for {getattr(body, name)} more.",
+            f"{prompt_length} and {name} asks for {length} more.",
             name,
         )
 
 
 def _check_logprobs_size(requests: list[Request]) -> None:
-    params = requests[0].params
-    if params.logprobs is None:
-        return
-    assert params.max_tokens is not None
-    positions = len(requests) * params.max_tokens
+    params, entries = requests[0].params, 0
+    if params.logprobs is not None:
+        assert params.max_tokens is not None
+        entries += len(requests) * params.max_tokens * (1 + params.logprobs)
     if params.prompt_logprobs is not None:
-        positions += sum(len(request.prompt) for request in requests)
-    if (entries := positions * (1 + params.logprobs)) > MAX_LOGPROB_ENTRIES:
+        entries += sum(len(request.prompt) for request in requests) * (1 + params.prompt_logprobs)
+    if entries > MAX_LOGPROB_ENTRIES:
         raise RequestError(
             f"The response could hold {entries} logprobs; the limit is {MAX_LOGPROB_ENTRIES}. "
             "Ask for fewer alternatives, choices or tokens.",
-            "logprobs",
+            "prompt_logprobs" if params.logprobs is None else "logprobs",
         )

@@ -2,15 +2,28 @@
 
 import hashlib
 import hmac
+import logging
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from warmkv.deployments.api.settings import API_KEYS_VARIABLE, ApiSettings
+import regex
+
+from warmkv.deployments.api.settings import API_KEYS_VARIABLE, PLAIN_KEYS_VARIABLE, ApiSettings
 from warmkv.engine.errors import StartupError
 
-_ENTRY = re.compile(r"([\w.@-]{1,64})\s*:\s*([A-Za-z0-9._~+/=-]{1,1024})")
+logger = logging.getLogger(__name__)
+
+DEFAULT_TENANT = "default"
+SHORT_KEY_CHARS = 8
+
+# Unlike that of `re`, this `\w` has the marks that many scripts need.
+_ENTRY = regex.compile(r"([\w\pN.@-]{1,64})\s*:\s*([A-Za-z0-9._~+/=-]{1,1024})")
+_HEADER = re.compile(
+    r"(?i)(tenant|team|user|name|client)s?([_.-]?(name|id))?\s*:\s*(api[_.-]?)?(key|token|secret)s?"
+)
 _COMMENT = re.compile(r"(^|\s)#.*")
 
 
@@ -21,16 +34,13 @@ class ApiKeys:
         self._tenants = tenants_by_digest
 
     @classmethod
-    def load(cls, settings: ApiSettings) -> "ApiKeys":
+    def load(cls, settings: ApiSettings, *, warns: bool = False) -> "ApiKeys":
         tenants: dict[bytes, str] = {}
-        for place, entry in _entries(settings):
-            if not (match := _ENTRY.fullmatch(entry)):
-                raise StartupError(
-                    f"{place} is not tenant:key. A tenant has letters, digits and ._@- and a key "
-                    "has ASCII letters, digits and ._~+/=- (no quotes or spaces)."
-                )
-            if tenants.setdefault(_digest(match[2]), match[1]) != match[1]:
+        for place, tenant, key in _keys(settings):
+            if tenants.setdefault(_digest(key), tenant) != tenant:
                 raise StartupError(f"{place} has a key that another tenant already has.")
+            if len(key) < SHORT_KEY_CHARS and warns:
+                logger.warning("%s has a key so short that it can be guessed.", place)
         return cls(tenants)
 
     def __bool__(self) -> bool:
@@ -48,6 +58,21 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
+def _keys(settings: ApiSettings) -> Iterator[tuple[str, str, str]]:
+    """Each one's place, its tenant and itself."""
+    for key in os.environ.get(PLAIN_KEYS_VARIABLE, "").split():
+        if not (key.isascii() and key.isprintable()):
+            raise StartupError(f"A key of --api-key or {PLAIN_KEYS_VARIABLE} is not ASCII.")
+        yield f"--api-key or {PLAIN_KEYS_VARIABLE}", DEFAULT_TENANT, key
+    for place, entry in _entries(settings):
+        if not (match := _ENTRY.fullmatch(entry)):
+            raise StartupError(
+                f"{place} is not tenant:key. A tenant has letters, digits and ._@- and a key "
+                "has ASCII letters, digits and ._~+/=- (no quotes or spaces)."
+            )
+        yield place, unicodedata.normalize("NFC", match[1]), match[2]
+
+
 def _entries(settings: ApiSettings) -> Iterator[tuple[str, str]]:
     """Each entry, after the words that tell a user where it stands."""
     for number, entry in enumerate(os.environ.get(API_KEYS_VARIABLE, "").split(","), 1):
@@ -62,6 +87,7 @@ def _entries(settings: ApiSettings) -> Iterator[tuple[str, str]]:
     except UnicodeError:
         raise StartupError(f"{name} is not UTF-8 text. Save it as UTF-8.") from None
     lines = [_COMMENT.sub("", line).strip() for line in text.splitlines()]
+    lines = ["" if _HEADER.fullmatch(line) else line for line in lines]
     if not any(lines):
         raise StartupError(f"{name} has no keys, which would leave the server open.")
     yield from ((f"Line {number} of {name}", line) for number, line in enumerate(lines, 1) if line)

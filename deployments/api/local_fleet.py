@@ -19,3 +19,6 @@ class LocalFleet:
 
     async def check_health(self) -> None:
         self.engine.loop.check_health()
+
+    async def reset_cache(self, tenant: str, *, with_store: bool) -> bool:
+        return await self.engine.forget(tenant)

@@ -20,7 +20,8 @@ class Outcome:
     given_id: str = ""  # the request's own x-request-id: the only text here that a client chooses
     route: str = ""
     tenant: str = ""
-    status: int = CLIENT_LEFT  # of the failure, if a stream fails after its 200
+    status: int = CLIENT_LEFT  # once it has ended; `failure`, if there is one
+    failure: int | None = None  # the status of what ended a stream after its 200
     replicas: list[str] = field(default_factory=list)  # in the order of their first tokens
     prompt_tokens: int = 0
     cached_tokens: int = 0

@@ -3,29 +3,36 @@
 import asyncio
 from contextlib import aclosing
 
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from warmkv.deployments.api.contract import Fleet
 from warmkv.deployments.api.gate import ClientLeftError
 from warmkv.deployments.api.generation import Generation
+from warmkv.deployments.api.outcome import Outcome
+from warmkv.deployments.api.writer import Writer
 
 # A client that reads nothing for this long has left. Only Ray's direct ingress lets a send wait:
 # behind its proxy, the rest of the answer is buffered.
 SEND_TIMEOUT_S = 60.0
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds chunks back
-]
+UNENFORCED_HEADER = "x-warmkv-unenforced"
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # or nginx holds chunks back
+}
 
 
 class GenerationResponse(Response):
     """Begins only with the first tokens, so that a refusal can still be an HTTP status."""
 
-    def __init__(self, generation: Generation, *, stream: bool) -> None:
+    def __init__(self, writer: Writer, fleet: Fleet, outcome: Outcome) -> None:
         super().__init__()
-        self._generation = generation
-        self._stream = stream
+        self._generation = Generation(writer, fleet, outcome)
+        self._stream = writer.streams
+        keywords = ", ".join(sorted(writer.job.unenforced))
+        self._headers_of_job = {UNENFORCED_HEADER: keywords} if keywords else {}
         self._is_complete = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -53,7 +60,7 @@ class GenerationResponse(Response):
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = await self._generation.whole_text()
         self._is_complete = True
-        await Response(body, media_type="application/json")(scope, receive, send)
+        await Response(body, 200, self._headers_of_job, "application/json")(scope, receive, send)
 
     async def _send_events(self, send: Send) -> None:
         has_begun = False
@@ -61,9 +68,8 @@ class GenerationResponse(Response):
             async for data, self._is_complete in events:
                 if not has_begun:
                     has_begun = True
-                    await send(
-                        {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-                    )
+                    headers = Headers(_STREAM_HEADERS | self._headers_of_job).raw
+                    await send({"type": "http.response.start", "status": 200, "headers": headers})
                 more = not self._is_complete
                 try:
                     async with asyncio.timeout(SEND_TIMEOUT_S):

@@ -1,38 +1,43 @@
 """The HTTP routes."""
 
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.middleware.cors import CORSMiddleware
 
-from warmkv.deployments.api import schemas
-from warmkv.deployments.api.choice import Json
+from warmkv.deployments.api.body_reader import BodyReader
 from warmkv.deployments.api.contract import Fleet
 from warmkv.deployments.api.errors import ApiError
-from warmkv.deployments.api.gate import ClientLeftError, Gate, outcome_of
-from warmkv.deployments.api.generation import Generation, encode_json
-from warmkv.deployments.api.jobs import Job, ServedModel
+from warmkv.deployments.api.gate import Gate, outcome_of
+from warmkv.deployments.api.jobs import ServedModel
 from warmkv.deployments.api.keys import ApiKeys
 from warmkv.deployments.api.outcome import Outcome
-from warmkv.deployments.api.response import GenerationResponse
+from warmkv.deployments.api.protocols import anthropic, chat, completions, tokens
+from warmkv.deployments.api.protocols.anthropic_body import CountTokensBody, MessagesBody
+from warmkv.deployments.api.protocols.responses_body import ResponsesBody
+from warmkv.deployments.api.requests import Json
+from warmkv.deployments.api.response import UNENFORCED_HEADER, GenerationResponse
+from warmkv.deployments.api.response_routes import ResponseRoutes
+from warmkv.deployments.api.response_store import Bounds, MemoryResponseStore, ResponseStore
+from warmkv.deployments.api.schemas import Body
+from warmkv.deployments.api.score_sharing import ScoreSharingFleet
 from warmkv.deployments.api.settings import ApiSettings
-from warmkv.engine.errors import OverloadedError
-from warmkv.engine.frontend.tenant_threads import TenantThreads
+from warmkv.deployments.api.writer import Writer, encode_json
+from warmkv.engine.errors import RequestError
 from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.scheduler.request import TokenLimits
 
-T = TypeVar("T")
-B = TypeVar("B", bound=schemas.Body)
+B = TypeVar("B", bound=Body)
 
-MAX_UNPROCESSED_BODIES = 1024  # of one tenant
-# Short bodies have threads of their own: on a server without keys, all clients are one tenant.
-SHORT_BODY_BYTES = 16 * 1024
+Post = tuple[type[Body], Callable[[Request], Awaitable[Response]]]
+
+_EXPOSED_HEADERS = ["request-id", "retry-after", "x-request-id", "x-warmkv-replica"]
 
 
 def build_api(
@@ -41,31 +46,63 @@ def build_api(
     limits: Callable[[], TokenLimits],
     fleet: Fleet,
     count: Callable[[Outcome], None] = lambda outcome: None,
+    store: ResponseStore | None = None,
 ) -> FastAPI:
     """`limits` is called for each request, from any thread, and `count` when it has ended."""
-    keys = ApiKeys.load(settings)
-    routes = Routes(ServedModel(settings, spec, limits), fleet)
-    app = FastAPI(title="WarmKV", version=version("warmkv"), docs_url=None, redoc_url=None)
+    keys, model = ApiKeys.load(settings, warns=True), ServedModel(settings, spec, limits)
+    fleet = ScoreSharingFleet(fleet) if settings.enable_prefix_caching else fleet
+    reader = BodyReader(model)
+    routes = Routes(model, fleet, reader)
+    bounds = Bounds(settings.response_store_mb * 1e6, settings.response_store_ttl_s)
+    responses = ResponseRoutes(model, fleet, reader, store or MemoryResponseStore(), bounds)
+
+    app = FastAPI(title="WarmKV", version=routes.release, docs_url=None, redoc_url=None)
     app.add_middleware(Gate, keys=keys, count=count)
+    app.add_middleware(  # outside the gate, since a preflight has no key
+        CORSMiddleware,
+        allow_origins=[origin.rstrip("/") for origin in settings.allowed_origins or ()],
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=[*_EXPOSED_HEADERS, UNENFORCED_HEADER],
+    )
     app.add_exception_handler(HTTPException, _raise_as_api_error)
+    app.add_exception_handler(RequestValidationError, _raise_as_api_error)
     app.get("/health")(routes.health)
+    app.head("/health", include_in_schema=False)(routes.health)
+    app.get("/version")(routes.version)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
-    posts: list[tuple[str, Callable[..., Any], type[schemas.Body]]] = [
-        ("/v1/chat/completions", routes.chat, schemas.ChatBody),
-        ("/v1/completions", routes.completion, schemas.CompletionBody),
-        ("/tokenize", routes.tokenize, schemas.TokenizeBody),
-        ("/detokenize", routes.detokenize, schemas.DetokenizeBody),
-    ]
-    # The routes read their own bodies, under a limit and off the event loop, so FastAPI is told
-    # their shapes only for the description.
-    references, components = models_json_schema(
-        [(kind, "validation") for _, _, kind in posts], ref_template="#/components/schemas/{model}"
+    app.post("/v1/embeddings", include_in_schema=False)(routes.embeddings)
+    app.post("/reset_prefix_cache")(routes.reset_prefix_cache)
+    app.get("/v1/responses/{response_id}")(responses.retrieve)
+    app.delete("/v1/responses/{response_id}")(responses.delete)
+    app.get("/v1/responses/{response_id}/input_items")(responses.input_items)
+    _add_posts(
+        app,
+        {
+            "/v1/chat/completions": routes.generating(chat.ChatBody, chat.prepare),
+            "/v1/completions": routes.generating(completions.CompletionBody, completions.prepare),
+            "/v1/responses": (ResponsesBody, responses.create),
+            "/v1/messages": routes.generating(MessagesBody, anthropic.prepare),
+            "/v1/messages/count_tokens": routes.answering(CountTokensBody, anthropic.count_tokens),
+            "/tokenize": routes.answering(tokens.TokenizeBody, tokens.tokenize),
+            "/detokenize": routes.answering(tokens.DetokenizeBody, tokens.detokenize),
+        },
     )
-    for path, endpoint, kind in posts:
+    return app
+
+
+def _add_posts(app: FastAPI, posts: dict[str, Post]) -> None:
+    """These read their own bodies, so FastAPI is told their shapes only for the description."""
+    references, components = models_json_schema(
+        [(kind, "validation") for kind, _ in posts.values()],
+        ref_template="#/components/schemas/{model}",
+    )
+    for path, (kind, endpoint) in posts.items():
         content = {"application/json": {"schema": references[kind, "validation"]}}
         body = {"requestBody": {"required": True, "content": content}}
-        app.post(path, openapi_extra=body)(endpoint)
+        name = kind.__name__.removesuffix("Body").lower()
+        app.post(path, name=name, openapi_extra=body)(endpoint)
     describe = app.openapi
 
     def describe_with_bodies() -> dict[str, Any]:
@@ -74,89 +111,77 @@ def build_api(
         return description
 
     app.openapi = describe_with_bodies  # type: ignore[method-assign]
-    return app
 
 
 class Routes:
-    def __init__(self, model: ServedModel, fleet: Fleet) -> None:
-        self._model = model
-        self._fleet = fleet
+    def __init__(self, model: ServedModel, fleet: Fleet, reader: BodyReader) -> None:
+        self._model, self._fleet, self._reader = model, fleet, reader
         self._created = int(time.time())
-        self._short_bodies, self._long_bodies = TenantThreads(), TenantThreads()
-        self._unprocessed: Counter[str] = Counter()  # by tenant
+        self.release = version("warmkv")
 
     async def health(self) -> Json:
         """200 while requests can be served, and 503 otherwise."""
         await self._fleet.check_health()
         return {"status": "ok"}
 
-    async def models(self) -> Json:
-        return {"object": "list", "data": [await self.model(self._model.name)]}
+    async def version(self) -> Json:
+        return {"version": self.release}
 
-    async def model(self, name: str) -> Json:
+    async def models(self, request: Request) -> Json:
+        names = self._model.names
+        listing = {"object": "list", "data": [await self.model(request, it) for it in names]}
+        if anthropic.VERSION_HEADER in request.headers:
+            return listing | {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return listing
+
+    async def model(self, request: Request, name: str) -> Json:
+        if not name:
+            return await self.models(request)
         self._model.check_name(name)
-        return {
-            "id": self._model.name,
+        card = {
+            "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "warmkv",
             "max_model_len": self._model.limits().max_model_len,
         }
+        return anthropic.model_info(card) if anthropic.VERSION_HEADER in request.headers else card
 
-    async def chat(self, request: Request) -> Response:
-        return await self._generate(request, schemas.ChatBody, self._model.chat)
+    async def embeddings(self) -> Response:
+        raise ApiError(404, "This server only generates text, so it has no /v1/embeddings")
 
-    async def completion(self, request: Request) -> Response:
-        return await self._generate(request, schemas.CompletionBody, self._model.completion)
-
-    async def tokenize(self, request: Request) -> Response:
-        result = await self._process(request, schemas.TokenizeBody, self._model.tokenize)
-        return Response(encode_json(result), media_type="application/json")
-
-    async def detokenize(self, request: Request) -> Response:
-        result = await self._process(request, schemas.DetokenizeBody, self._model.detokenize)
-        return Response(encode_json(result), media_type="application/json")
-
-    async def _generate(
-        self, request: Request, kind: type[B], prepare: Callable[[B, Outcome], Job]
-    ) -> Response:
-        outcome = outcome_of(request.scope)
-        job = await self._process(request, kind, lambda body: prepare(body, outcome))
-        return GenerationResponse(Generation(job, self._fleet, outcome), stream=job.body.stream)
-
-    async def _process(self, request: Request, kind: type[B], use: Callable[[B], T]) -> T:
-        def process(text: bytearray) -> T:
-            body = schemas.validate(kind, schemas.read_json(text))
-            self._model.check_name(body.model)
-            return use(body)
-
+    async def reset_prefix_cache(self, request: Request, reset_external: bool = True) -> Json:
+        """Forget the caller's own cached prefixes. No success while requests hold some."""
         tenant = outcome_of(request.scope).tenant
-        if self._unprocessed[tenant] >= MAX_UNPROCESSED_BODIES:
-            raise OverloadedError(f"{MAX_UNPROCESSED_BODIES} of your requests wait to be read.")
-        self._unprocessed[tenant] += 1
-        try:
-            text = await _read_body(request)
-            threads = self._short_bodies if len(text) <= SHORT_BODY_BYTES else self._long_bodies
-            return await threads.run(tenant, process, text)
-        finally:
-            self._unprocessed[tenant] -= 1
+        async with self._reader.place(tenant):
+            return {"success": await self._fleet.reset_cache(tenant, with_store=reset_external)}
 
+    def generating(
+        self, kind: type[B], prepare: Callable[[ServedModel, B, Outcome], Writer]
+    ) -> Post:
+        async def generate(request: Request) -> Response:
+            model, outcome = self._model, outcome_of(request.scope)
+            writer = await self._reader.process(
+                request, kind, lambda it: prepare(model, it, outcome)
+            )
+            return GenerationResponse(writer, self._fleet, outcome)
 
-async def _read_body(request: Request) -> bytearray:
-    if int(request.headers.get("content-length", 0)) > schemas.MAX_BODY_BYTES:
-        raise schemas.too_large()
-    body = bytearray()
-    try:
-        async for part in request.stream():
-            body += part
-            if len(body) > schemas.MAX_BODY_BYTES:
-                raise schemas.too_large()
-    except ClientDisconnect:
-        raise ClientLeftError from None
-    return body
+        return kind, generate
+
+    def answering(self, kind: type[B], compute: Callable[[ServedModel, B], Json]) -> Post:
+        async def answer(request: Request) -> Response:
+            text = await self._reader.process(
+                request, kind, lambda body: encode_json(compute(self._model, body))
+            )
+            return Response(text, media_type="application/json")
+
+        return kind, answer
 
 
 async def _raise_as_api_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        raise RequestError(f"{first['loc'][-1]}: {first['msg']}.", str(first["loc"][-1]))
     assert isinstance(error, HTTPException)
     message = f"{error.detail}: {request.method} {request.scope['path']}"
     raise ApiError(error.status_code, message, headers=dict(error.headers or {}))

@@ -1,50 +1,40 @@
-"""The bodies of requests. `SamplingParams` checks the ranges of what it is given."""
+"""Reading and validating a body, and what the protocols' bodies share."""
 
-from typing import Annotated, Any, Literal, TypeVar
+import zlib
+from collections.abc import Sized
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, Field, StrictInt, ValidationError, model_validator
-from pydantic_core import from_json
+from pydantic import BaseModel, Field, StrictInt, ValidationError, WrapValidator, model_validator
+from pydantic_core import PydanticUseDefault, from_json
 
 from warmkv.deployments.api.errors import ApiError
-from warmkv.deployments.api.settings import MAX_STREAMS_PER_REQUEST
 from warmkv.engine.errors import RequestError
-from warmkv.engine.scheduler.sampling_params import (
-    MAX_LISTED_TOKENS,
-    MAX_LOGPROBS,
-    MAX_STOP_STRINGS,
-)
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_MESSAGES = 4096
 MAX_PARTS = 512  # of one message's content; also its tool calls, and a request's tools
+MAX_PARTS_IN_ALL = 16_384  # parts and tool calls
 MAX_SALT_CHARS = 1024
-
-# Other servers' fields that would change the answer, each with the value that does not.
-UNSUPPORTED: dict[str, Any] = {
-    "best_of": 1,
-    "include_reasoning": True,
-    "length_penalty": 1,
-    "mirostat": 0,
-    "modalities": ["text"],
-    "repeat_penalty": 1,
-    "typical_p": 1,
-} | dict.fromkeys(
-    """allowed_token_ids audio bad_words chat_template documents function_call functions grammar
-    guided_choice guided_grammar guided_json guided_regex guided_whitespace_pattern json_schema
-    logits_processors logprob_token_ids prompt_embeds prompt_logprobs reasoning_effort
-    repetition_detection return_token_ids return_tokens_as_token_ids structural_tag
-    structured_outputs suffix thinking_token_budget truncate_prompt_tokens use_beam_search verbosity
-    watermarking web_search_options
-    """.split()  # noqa: SIM905
-)
 
 T = TypeVar("T")
 B = TypeVar("B", bound="Body")
 
+
+def _default_if_invalid(value: Any, validate: Any) -> Any:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise PydanticUseDefault from None
+
+
 # Without `fail_fast`, a list of a million bad entries would make a million errors.
 Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
 Parts = Annotated[list[T], Field(max_length=MAX_PARTS, fail_fast=True)]
-Prompts = Annotated[list[T], Field(max_length=MAX_STREAMS_PER_REQUEST, fail_fast=True)]
+Messages = Annotated[list[T], Field(max_length=MAX_MESSAGES, fail_fast=True)]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+Salt = Annotated[str, Field(max_length=MAX_SALT_CHARS)]
+# For a field that release 0.1.0 ignored, whatever its value.
+Lenient = Annotated[T, WrapValidator(_default_if_invalid)]
 
 
 class Fields(BaseModel):
@@ -56,136 +46,25 @@ class Fields(BaseModel):
         return data
 
 
-class ContentPart(Fields):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-
-class FunctionCall(Fields):
-    name: str
-    arguments: str | dict[str, Any] = ""
-
-
-class ToolCall(Fields):
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: FunctionCall
-
-
-class Message(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Parts[ContentPart] | None = None
-    name: str | None = None
-    refusal: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: Parts[ToolCall] | None = None
-    tool_call_id: str | None = None
-
-
-class Function(Fields):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-
-
-class Tool(Fields):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class JsonSchema(Fields):
-    schema_: dict[str, Any] = Field({}, alias="schema")
-
-
-class ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-
-class Prediction(Fields):
-    type: Literal["content"] = "content"
-    content: str | Parts[ContentPart]
-
-    @property
-    def text(self) -> str:
-        parts = self.content
-        return parts if isinstance(parts, str) else "".join(part.text or "" for part in parts)
-
-
-class StreamOptions(Fields):
-    include_usage: bool = False
-
-
 class Body(Fields):
+    # Fields that would change the answer, each with the value that does not.
+    unsupported: ClassVar[dict[str, Any]] = {}
+    empty_means_absent: ClassVar[frozenset[str]] = frozenset()
+
     model: str | None = None
 
 
-class Sampling(Fields):
-    """The fields that pass to `SamplingParams` as they are."""
-
-    n: int = 1
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    min_tokens: int = 0
-    stop: str | Annotated[list[str], Field(max_length=MAX_STOP_STRINGS)] | None = None
-    stop_token_ids: Tokens = Field([], max_length=MAX_LISTED_TOKENS)
-    include_stop_str_in_output: bool = False
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
-    repetition_penalty: float | None = None
-    logit_bias: dict[int, float] = Field({}, max_length=MAX_LISTED_TOKENS, fail_fast=True)
-
-
-class GenerationBody(Body, Sampling):
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat | None = None
-    cache_salt: str | None = Field(None, max_length=MAX_SALT_CHARS)
-    prediction: Prediction | None = None
-    echo: bool = False
-
-
-class Conversation(Fields):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    tools: Parts[Tool] = []
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-
-
-class ChatBody(GenerationBody, Conversation):
-    max_completion_tokens: int | None = Field(None, ge=1)
-    max_tokens: int | None = Field(None, ge=1)
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
-    parallel_tool_calls: bool = True
-    add_special_tokens: bool = False  # a template writes its own
-
-
-class CompletionBody(GenerationBody):
-    prompt: Annotated[
-        str | Tokens | Prompts[str] | Prompts[Tokens], Field(union_mode="left_to_right")
-    ]
-    max_tokens: int | None = Field(None, ge=0)
-    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
-    add_special_tokens: bool = True
-
-
-class TokenizeBody(Body, Conversation):
-    messages: list[Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
-    prompt: str | None = None
-    add_special_tokens: bool | None = None
-
-
-class DetokenizeBody(Body):
-    tokens: Tokens
+def decompress(body: bytes | bytearray, encoding: str) -> bytes:
+    stream = zlib.decompressobj(zlib.MAX_WBITS | 32)  # gzip's header or zlib's
+    try:
+        text = stream.decompress(body, MAX_BODY_BYTES + 1)
+    except zlib.error as error:
+        raise RequestError(f"The request is not valid {encoding}: {error}.") from error
+    if len(text) > MAX_BODY_BYTES:
+        raise too_large()
+    if not stream.eof:
+        raise RequestError(f"The request's {encoding} stream is cut short.")
+    return text
 
 
 def read_json(text: bytes | bytearray) -> dict[str, Any]:
@@ -205,23 +84,46 @@ def too_large() -> ApiError:
 
 
 def validate(kind: type[B], data: dict[str, Any]) -> B:
-    for name in UNSUPPORTED.keys() & data.keys():
-        value, harmless = data[name], UNSUPPORTED[name]
-        # Null and empty ask for nothing, nor does false, unless it turns a default off.
-        asks = value or type(value) in (int, float) or (value is False and harmless is True)
-        if asks and value != harmless:
+    for name in kind.unsupported.keys() & data.keys():
+        if _asks(data[name]) and data[name] != kind.unsupported[name]:
             raise RequestError(f"{name} is not supported.", name)
+    data = {k: v for k, v in data.items() if k not in kind.empty_means_absent or _asks(v)}
+    for name in kind.model_fields.keys() & {"messages", "input"}:
+        if (count := _count_parts(data.get(name))) > MAX_PARTS_IN_ALL:
+            raise RequestError(
+                f"{name} has {count} parts and tool calls in all; the limit is {MAX_PARTS_IN_ALL}.",
+                name,
+            )
     try:
         return kind.model_validate(data)
     except ValidationError as invalid:
         # Each member of a union reports, and the one that came furthest is the one that was meant.
-        errors = invalid.errors(include_url=False, include_input=False)
+        errors = invalid.errors(include_url=False)
         same_field = [error for error in errors if error["loc"][0] == errors[0]["loc"][0]]
         error = max(same_field, key=lambda e: (e["type"] == "too_long", len(e["loc"])))
         path = ".".join(str(part) for part in error["loc"] if _is_key(part))
-        raise RequestError(f"{path}: {error['msg']}.", str(error["loc"][0])) from None
+        message = f"{path}: {error['msg']}."
+        if error["type"] == "too_long" and isinstance(given := error["input"], Sized):
+            message = f"{path} has {len(given)} entries; the limit is {error['ctx']['max_length']}."
+        raise RequestError(message, str(error["loc"][0])) from None
+
+
+def _asks(value: Any) -> bool:
+    """Null, empty and false ask for nothing. Zero does."""
+    return bool(value) or type(value) in (int, float)
+
+
+def _count_parts(messages: Any, depth: int = 2) -> int:
+    """Before validation, which takes far longer. A tool's result has parts inside a part."""
+    count = 0
+    for message in messages[: MAX_MESSAGES + 1] if isinstance(messages, list) and depth else ():
+        for key in ("content", "tool_calls", "output", "summary") * isinstance(message, dict):
+            if isinstance(parts := message.get(key), list):
+                count += len(parts)
+                count += _count_parts(parts, depth - 1) if count <= MAX_PARTS_IN_ALL else 0
+    return count
 
 
 def _is_key(part: int | str) -> bool:
     """Pydantic's locations also name the members of unions."""
-    return isinstance(part, int) or ("[" not in part and part != "str")
+    return isinstance(part, int) or ("[" not in part and part != "str" and not part[:1].isupper())

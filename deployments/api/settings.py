@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from warmkv.engine.settings import EngineSettings, setting
+from warmkv.engine.settings import EngineSettings, Texts, setting
 
 API_KEYS_VARIABLE = "WARMKV_API_KEYS"
+PLAIN_KEYS_VARIABLE = "WARMKV_API_KEY"  # keys without a tenant, with spaces in between
 # Prompts times `n`. Each choice is a stream of its own, and a request opens all of its at once.
 MAX_STREAMS_PER_REQUEST = 256
 
@@ -14,10 +15,23 @@ class ApiSettings(EngineSettings):
     served_model_name: str | None = setting(
         None, "The name by which clients ask for the model. Default: the value of model."
     )
+    model_aliases: Texts | None = setting(None, "Other names by which clients may ask for it.")
     api_keys_file: str | None = setting(
         None,
         f"A file with one tenant:key a line. The variable {API_KEYS_VARIABLE} takes the same "
         "pairs, separated by commas. Without either, no key is asked for.",
+    )
+    allowed_origins: Texts | None = setting(
+        None, "Origins whose web pages may call the server, or * for all. Default: none."
+    )
+    response_store_mb: float = setting(
+        256.0,
+        "Memory for the responses that /v1/responses keeps. 0 keeps none.",
+        at_least=0,
+        at_most=1e6,
+    )
+    response_store_ttl_s: float = setting(
+        86400.0, "Seconds for which a response is kept.", at_least=0.001, at_most=1e9
     )
 
     @property

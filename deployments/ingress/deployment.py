@@ -22,9 +22,11 @@ from warmkv.deployments.ingress.dispatcher import Dispatcher
 from warmkv.deployments.ingress.history_sharing import share_history
 from warmkv.deployments.ingress.metrics import IngressMetrics
 from warmkv.deployments.ingress.placer import Placer
+from warmkv.deployments.ingress.response_actor import RayResponseStore
 from warmkv.deployments.logs import show_logs
 from warmkv.deployments.messages import (
     ChannelError,
+    ForgetTenant,
     HandOffIfLeaving,
     SeenPrefixes,
     Tokens,
@@ -53,7 +55,10 @@ class RayFleet:
         self.dispatcher = Dispatcher(settings, self.placer, self._generate, self.channel.address)
         self.channel.on(Tokens, self.dispatcher.receive_tokens)
         self.channel.on(SeenPrefixes, self.placer.receive_news)
-        self.metrics = IngressMetrics(self.channel, self.dispatcher, self.placer.metrics)
+        self.responses = RayResponseStore(self._app)
+        self.metrics = IngressMetrics(
+            self.channel, self.dispatcher, self.placer.metrics, self.responses.events
+        )
         states = partial(deployment_states, self._app)
         self.scraper = Scraper(settings, self.channel, states)
         if settings.ingress_replicas > 1:
@@ -80,6 +85,17 @@ class RayFleet:
             raise UnavailableError("No node has a GPU or cores for a replica. See `ray status`.")
         if self._settings.min_replicas:
             raise UnavailableError("No replica is ready yet.")
+
+    async def reset_cache(self, tenant: str, *, with_store: bool) -> bool:
+        try:
+            engines = (await deployment_states(self._app)).get(ENGINE)
+        except ChannelError as error:
+            raise UnavailableError(str(error)) from error
+        replicas, question = engines.replicas if engines else {}, ForgetTenant(tenant, with_store)
+        asking = (self.channel.ask(replica, question) for replica in replicas)
+        answers = await asyncio.gather(*asking, return_exceptions=True)
+        has_unreached_store = with_store and self._settings.kv_store_dir and not replicas
+        return all(answer is True for answer in answers) and not has_unreached_store
 
     async def _generate(self, attempt: Attempt) -> Exception | None:
         response = self._engine.remote(attempt)
@@ -139,7 +155,9 @@ class Ingress:
             from warmkv.deployments.api.routes import build_api  # slow, and needed only here
 
         fleet, count = self.fleet, self.fleet.metrics.requests.record
-        app = build_api(self._settings, self._spec, lambda: fleet.placer.limits, fleet, count)
+        app = build_api(
+            self._settings, self._spec, lambda: fleet.placer.limits, fleet, count, fleet.responses
+        )
 
         @app.get("/metrics", response_class=Response)
         async def metrics() -> Response:

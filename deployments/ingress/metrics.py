@@ -1,5 +1,7 @@
 """Everything that one ingress counts."""
 
+from collections.abc import Mapping
+
 from prometheus_client import Metric
 
 from warmkv.deployments.ingress.dispatcher import Dispatcher
@@ -12,8 +14,13 @@ from warmkv.deployments.side_channel import SideChannel
 
 class IngressMetrics:
     def __init__(
-        self, channel: SideChannel, dispatcher: Dispatcher, streams: StreamMetrics
+        self,
+        channel: SideChannel,
+        dispatcher: Dispatcher,
+        streams: StreamMetrics,
+        responses: Mapping[str, int],
     ) -> None:
+        self._responses = responses
         self._dispatcher = dispatcher
         self._failed_audits = 0
         self.streams = streams
@@ -32,4 +39,7 @@ class IngressMetrics:
             reading("num_requests_unanswered", "Choices without a first token.", unanswered),
             reading("resumed_streams_total", "Choices that outlived their replica.", resumed),
             reading("failed_audits_total", "Replicas whose pool was broken.", self._failed_audits),
+            reading(
+                "response_store_total", "Uses of the response store.", self._responses, "event"
+            ),
         ]

@@ -7,7 +7,7 @@ from prometheus_client import Metric
 from warmkv.deployments.api.outcome import CLIENT_LEFT, Outcome
 from warmkv.deployments.metrics.instruments import REQUEST_SECONDS, Instruments
 
-STATUSES = ("200", "400", "401", "404", "413", "429", "499", "500", "503")
+STATUSES = ("200", "400", "401", "404", "413", "422", "429", "499", "500", "503")
 FINISH_REASONS = ("stop", "length", "tool_calls", "abort", "error")
 
 

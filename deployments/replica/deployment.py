@@ -17,6 +17,7 @@ from warmkv.deployments.messages import (
     ChannelError,
     EndRequests,
     FailedAudit,
+    ForgetTenant,
     GetMetrics,
     HandOffIfLeaving,
     Profile,
@@ -75,6 +76,7 @@ class Replica:
         if self._store:
             await asyncio.to_thread(warm_start, scheduler.kv, self._store)
         self._app, self._device_name = serve.get_replica_context().app_name, loaded.device.name
+        self._clearing_store = asyncio.Lock()
         self._target_ttft_s = settings.target_ttft_s
         self._reporter = Reporter(scheduler, time.monotonic(), self._store)
         self._metrics = EngineMetrics(scheduler)
@@ -98,6 +100,7 @@ class Replica:
             EndRequests,
             lambda _: self.engine.abandon(None, UnavailableError("The server is stopping.")),
         )
+        channel.on(ForgetTenant, self._forget_tenant)
         channel.on(GetMetrics, self._collect_metrics)
         await self.transfers.warm_start(await self._others(ENGINE))
         self._is_serving = True
@@ -179,6 +182,14 @@ class Replica:
     async def _hand_off(self) -> None:
         with contextlib.suppress(errors.EngineFailedError):  # then its cache is not to be trusted
             await self.transfers.hand_off(await self._others(ENGINE))
+
+    async def _forget_tenant(self, message: ForgetTenant) -> bool:
+        # The pool first, or the store would be written from it again.
+        is_whole = await self.engine.forget(message.tenant)
+        if self._store is not None and message.with_store:
+            async with self._clearing_store:
+                return await asyncio.to_thread(self._store.forget, message.tenant) and is_whole
+        return is_whole
 
     def _observe(self, plan: list[Chunk], seconds: float) -> None:
         self._reporter.observe(plan, seconds)

@@ -94,9 +94,11 @@ class Transfers:
 
     async def prepare(self, request: Request, pull: Pull | None) -> None:
         """Fetch what the router suggests, or wait for a pull that brings the same prefix."""
-        if not (pull or self._pulls) or request.scores_prompt:
+        if not (pull or self._pulls):
             return
         tokens = request.known_tokens()
+        if request.scores_prompt:
+            del tokens[request.known_scores :]  # the rest is computed anyway
         coming = [
             task
             for task, chain in self._pulls.items()

@@ -53,6 +53,11 @@ class Answer:
         self._held = ""  # text that may be the beginning of a stop string
         self._length = 0  # characters decoded
 
+    @property
+    def has_ended_itself(self) -> bool:
+        """With the model's end token, and not by a limit or a stop condition of the request."""
+        return self.finish_reason == "stop" and self.stop_reason is None
+
     def advance(self, updates: Iterable[Update]) -> Piece:
         """Once the piece has a finish reason, the caller ends the request and calls no more."""
         text, scored = "", []

@@ -34,6 +34,11 @@ def _listed(schema: Schema) -> list[Any] | None:
     return values if isinstance(values, list) and values else None
 
 
+def _string(rules: Rules, schema: Schema, closer: str) -> str:
+    rules.unenforced |= schema.keys() & {"format", "maxLength", "minLength", "pattern"}
+    return rules.text_until(closer)
+
+
 def _tagged(rules: Rules, syntax: Tagged, root: Schema) -> str:
     definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
     ending, arguments = syntax.padding + syntax.value_closer, []
@@ -43,7 +48,7 @@ def _tagged(rules: Rules, syntax: Tagged, root: Schema) -> str:
         elif values := _listed(resolved(schema, root)):
             value = " | ".join(rules.literal(f"{it}{ending}") for it in values)
         else:
-            value = rules.text_until(syntax.value_closer)
+            value = _string(rules, resolved(schema, root), syntax.value_closer)
         opening = rules.literal(syntax.key_opener + key + syntax.key_closer + syntax.padding)
         arguments.append(
             f"({opening} ({value}) {rules.literal(syntax.gap)}){'' if is_required else '?'}"
@@ -81,8 +86,9 @@ class _QuotedGrammar:
     def _of_type(self, kind: str, schema: Schema) -> str:
         rules = self._rules
         if kind == "string":
-            return f"{rules.literal(self._quote)} {rules.text_until(self._quote)}"
+            return f"{rules.literal(self._quote)} {_string(rules, schema, self._quote)}"
         if kind == "array":
+            rules.unenforced |= schema.keys() & {"maxItems", "minItems", "prefixItems"}
             return self._list("[", self.value(schema.get("items")), "]")
         if kind != "object":
             return rules.json({**schema, "type": kind})

@@ -9,13 +9,17 @@ from dataclasses import dataclass, field
 
 from warmkv.engine.engine import Engine
 from warmkv.engine.errors import OverloadedError, WithdrawnError
+from warmkv.engine.frontend.grammar import GrammarCompiler
 from warmkv.engine.frontend.step_loop import EngineLoop
 from warmkv.engine.frontend.tenant_threads import TenantThreads
+from warmkv.engine.frontend.token_rules import constraint_of
+from warmkv.engine.kv.namespace import tenant_of
 from warmkv.engine.scheduler.request import Request, Update
 from warmkv.engine.scheduler.scheduler import Scheduler
-from warmkv.engine.scheduler.sequence import Chunk, Constraint
+from warmkv.engine.scheduler.sequence import Chunk
 
 HOLD_SHARE = 0.95  # of the interval; the timer and the way to the client take the rest
+FORGETTING_SHARE = 0.25  # of the time, at most: it visits the whole pool, between two steps
 
 
 @dataclass(slots=True)
@@ -36,14 +40,16 @@ class AsyncEngine:
     def __init__(
         self,
         engine: Engine,
-        compile_grammar: Callable[[str, str], Constraint],  # takes a grammar and a tenant
+        grammars: GrammarCompiler,
         *,
         interval_s: float = 0.0,
         queue_timeout_s: float | None = None,
         on_add: Callable[[str], None] = lambda request_id: None,
         on_step: Callable[[list[Chunk], float], None] = lambda plan, seconds: None,
     ) -> None:
-        self._compile_grammar, self._threads = compile_grammar, TenantThreads()
+        self._grammars, self._threads = grammars, TenantThreads()
+        self._limits = engine.scheduler.limits
+        self._resetting = asyncio.Lock()
         self._hold_s, self._queue_timeout_s = HOLD_SHARE * interval_s, queue_timeout_s
         self._on_add = on_add
         self._events = asyncio.get_running_loop()
@@ -81,14 +87,26 @@ class AsyncEngine:
 
         self._fail(await self.loop.run(select), WithdrawnError())
 
+    async def forget(self, tenant: str) -> bool:
+        """Drop the tenant's cached blocks. False if some are in use, and therefore stay."""
+        async with self._resetting:
+            started = time.monotonic()
+            is_whole = await self.loop.run(
+                lambda engine: engine.scheduler.kv.forget(lambda it: tenant_of(it) == tenant)
+            )
+            await asyncio.sleep((time.monotonic() - started) * (1 / FORGETTING_SHARE - 1))
+        return is_whole
+
     def abandon(self, reader: str | None, error: Exception) -> None:
         """End the streams of a reader that has gone, or of all, so none is computed in vain."""
         self._fail([key for key, it in self._streams.items() if reader in (None, it.reader)], error)
 
     async def _add(self, request: Request) -> None:
-        constraint, grammar, tenant = None, request.grammar, request.tenant
-        if grammar is not None:
-            constraint = await self._threads.run(tenant, self._compile_grammar, grammar, tenant)
+        constraint = None
+        if request.grammar is not None or request.rules is not None:
+            constraint = await self._threads.run(
+                request.tenant, constraint_of, request, self._grammars, self._limits
+            )
 
         def add(engine: Engine) -> None:
             self._on_add(request.id)

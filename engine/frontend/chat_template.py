@@ -1,8 +1,11 @@
 """Turns OpenAI's messages into a prompt."""
 
+from __future__ import annotations
+
 import contextlib
 import inspect
 import json
+from array import array
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,9 +13,17 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from warmkv.engine.errors import RequestError, StartupError
-from warmkv.engine.frontend.conversation import adapt
-from warmkv.engine.frontend.reply_formats import THINK, THOUGHTS, TOOL_FORMATS, recognize
+from warmkv.engine.frontend.conversation import Abilities, adapt, with_tools_as_text
+from warmkv.engine.frontend.reply_formats import (
+    HERMES,
+    THINK,
+    THOUGHTS,
+    TOOL_FORMATS,
+    Thinking,
+    recognize,
+)
 from warmkv.engine.frontend.tokenizer import Tokenizer
+from warmkv.engine.settings import EngineSettings
 
 Message = Mapping[str, Any]
 
@@ -25,6 +36,8 @@ _PROBE_TOOL = {
         "parameters": {"type": "object", "properties": {}},
     },
 }
+_USER, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}
+_NEAREST_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 _PROBE_CALL = {
     "role": "assistant",
     "tool_calls": [
@@ -34,70 +47,111 @@ _PROBE_CALL = {
 
 
 class ChatTemplate:
-    """The model's template, or `replacement`: Jinja source or the path of a file with some."""
+    """The model's template, or the one of the `chat_template` setting."""
 
-    def __init__(self, tokenizer: Tokenizer, replacement: str | None) -> None:
-        self._pretrained = tokenizer.pretrained
-        if replacement is not None:
-            self._pretrained.chat_template = _read_template(replacement)
+    def __init__(self, tokenizer: Tokenizer, settings: EngineSettings) -> None:
+        self._tokenizer, self._pretrained = tokenizer, tokenizer.pretrained
+        if settings.chat_template is not None:
+            self._pretrained.chat_template = _read_template(settings.chat_template)
         # Variables of these names would instead steer transformers, or replace the template.
         self._reserved = {"messages", "conversations", "self"}.union(
             inspect.signature(self._pretrained.apply_chat_template).parameters
         )
+        self._defaults = dict(settings.default_chat_template_kwargs or {})
+        if taken := self._reserved.intersection(self._defaults):
+            raise StartupError(f"default_chat_template_kwargs must not set {min(taken)!r}.")
         source = ""
         if self._pretrained.chat_template:
             source = self._pretrained.get_chat_template(tools=[_PROBE_TOOL])
         self._knows_developer = "'developer'" in source or '"developer"' in source
+        self._controls = tokenizer.control_spellings(source)
+        self._escapes = not settings.control_tokens_in_messages
         thoughts = recognize(THOUGHTS, source)
         self.may_think, self.thoughts = thoughts is not None, thoughts or THINK
-        self.tool_format = recognize(TOOL_FORMATS, source)
-        self.takes_tools = self._renders_calls = True  # for the probes
-        self.takes_tools = self._shows_probe([{"role": "user"}], tools=[_PROBE_TOOL])
-        if self.tool_format and not self.tool_format.arguments:  # the others cannot be written out
-            self._renders_calls = self._shows_probe([{"role": "user"}, _PROBE_CALL], default=True)
+        self._own_format = form = recognize(TOOL_FORMATS, source)
+
+        self._takes_tools, self._abilities = True, Abilities()  # for the probes
+        self._takes_tools = self._shows_probe([_USER], tools=[_PROBE_TOOL])
+        first = {"role": "system", "content": _PROBE_NAME}
+        system, repeat = {"role": "system"}, _USER | {"content": _PROBE_NAME}
+        if self._shows_probe([repeat]):  # else it is no ordinary template, and is left alone
+            self._abilities = Abilities(
+                # Arguments that are not JSON cannot be written out here.
+                calls=not form
+                or bool(form.arguments)
+                or self._shows_probe([_USER, _PROBE_CALL], default=True),
+                system=self._shows_probe([first, _USER]),
+                later_system=self._shows_probe([system, _USER, _ANSWER, first, _USER]),
+                repeated_roles=self._shows_probe([_USER, repeat]),
+            )
+        self.has_own_calls = self._takes_tools and form is not None
+        self.tool_format = form if form and self._takes_tools else HERMES
 
     def render(
         self,
         messages: Sequence[Message],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        expects_calls: bool = False,  # in `tool_format`, and not in some unknown format
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
+        """The prompt, for `encode`. To show it, pass it through `readable`."""
         if not self._pretrained.chat_template:
             raise RequestError(
                 "This model has no chat template. Send it plain prompts, or set chat_template.",
                 "messages",
             )
-        if tools and not self.takes_tools:
-            raise RequestError(
-                "This model's chat template ignores tools. Set chat_template to one that has them.",
-                "tools",
-            )
         if taken := self._reserved.intersection(variables or ()):
             raise RequestError(
                 f"chat_template_kwargs must not set {min(taken)!r}.", "chat_template_kwargs"
             )
-        conversation = [self._normalize(message) for message in messages]
-        conversation = adapt(
-            conversation, self.thoughts, self.tool_format, renders_calls=self._renders_calls
-        )
+        conversation, form = [self._normalize(message) for message in messages], self._own_format
+        if tools and not (self._takes_tools and (form or not expects_calls)):
+            conversation, tools, form = with_tools_as_text(conversation, tools), None, None
         try:
             prompt = self._pretrained.apply_chat_template(
-                conversation,
-                tools=[dict(tool) for tool in tools] if tools else None,
+                adapt(conversation, self.thoughts, form, self._abilities),
+                tools=[self._described(tool) for tool in tools] if tools else None,
                 add_generation_prompt=add_generation_prompt and not continue_final_message,
                 continue_final_message=continue_final_message,
                 tokenize=False,
-                **variables or {},
+                **self._defaults | dict(variables or {}),
             )
         except Exception as error:  # a template is a program, and may raise anything
+            cause = self.readable(str(error))
             raise RequestError(
-                f"The chat template refused these messages: {error}", "messages"
+                f"The chat template refused these messages: {cause}", "messages"
             ) from error
         assert isinstance(prompt, str)
         return prompt
+
+    def encode(self, prompt: str, *, add_special_tokens: bool, limit: int) -> array[int]:
+        return self._tokenizer.encode(
+            prompt, add_special_tokens=add_special_tokens, limit=limit, escaped_by=self._controls
+        )
+
+    def readable(self, prompt: str) -> str:
+        return self._controls.unescape(prompt)
+
+    def thinking(self, prompt: str, *, continues: bool) -> Thinking:
+        end = prompt.rstrip()
+        if end.endswith(self.thoughts.opener):
+            return "begun"
+        is_over = end.endswith(self.thoughts.closer) or continues
+        return "optional" if self.may_think and not is_over else "never"
+
+    def effort_variables(self, effort: str) -> dict[str, Any]:
+        """As vLLM sets them. gpt-oss knows only three efforts, and always reasons."""
+        known = _NEAREST_EFFORTS.get(effort, effort) if self.thoughts.is_channel else effort
+        return {"reasoning_effort": known, "enable_thinking": effort != "none"}
+
+    def _described(self, tool: Mapping[str, Any]) -> dict[str, Any]:
+        """gpt-oss's template fails on a tool without a description."""
+        if self.thoughts.is_channel and "function" in tool:
+            return {**tool, "function": {"description": "", **tool["function"]}}
+        return dict(tool)
 
     def _shows_probe(
         self, messages: list[Message], *, default: bool = False, **options: Any
@@ -115,6 +169,12 @@ class ChatTemplate:
         """Templates expect text as content, and test for the presence of other keys."""
         normal = {key: value for key, value in message.items() if value not in (None, [])}
         normal["content"] = _text_of(normal.get("content", normal.get("refusal", "")))
+        if normal.get("role") in ("user", "tool") and self._escapes:
+            for key in ("content", "name"):
+                if isinstance(normal.get(key), str):
+                    normal[key] = self._controls.escape(normal[key])
+        if reasoning := normal.pop("reasoning", None):
+            normal.setdefault("reasoning_content", reasoning)
         if normal.get("role") == "developer" and not self._knows_developer:
             normal["role"] = "system"
         if "tool_calls" in normal:

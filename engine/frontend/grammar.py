@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import threading
 from array import array
 from collections.abc import Callable, Iterable
@@ -16,7 +17,10 @@ from warmkv.engine.models.checkpoint import read_json
 from warmkv.engine.models.spec import ModelSpec
 
 CACHED_GRAMMARS = 32
-_LIMITS = LLParserLimits(verbose_errors=False)  # a verbose error quotes the answer so far
+_LIMITS = LLParserLimits(
+    verbose_errors=False,  # a verbose error quotes the answer so far
+    max_items_in_row=5000,  # an optional property takes four
+)
 # llguidance recurses along a schema's `$ref`s, and an overflow would end the whole process.
 _STACK_BYTES = 2**29  # only what is used takes memory
 _STACK_SIZE_LOCK = threading.Lock()
@@ -95,10 +99,16 @@ class GrammarCompiler:
 
         matcher = _on_large_stack(build)
         if matcher.is_error():
-            # The lines after the first quote the grammar, which the user did not write.
-            cause = matcher.get_error().partition("\n")[0]
+            cause = failure_cause(matcher.get_error())
             raise RequestError(f"The schema cannot be enforced: {cause}")
         return matcher
+
+
+def failure_cause(error: str) -> str:
+    """Without the place in the grammar and the lines of it, which the user did not write."""
+    cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", error)
+    lines = re.split(r"\n *\d+ \| ", cause, maxsplit=1)[0].splitlines()
+    return " ".join(line.strip() for line in lines if line.strip(" ^"))
 
 
 def _on_large_stack(build: Callable[[], LLMatcher]) -> LLMatcher:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 
 from warmkv.engine.errors import RequestError
 from warmkv.engine.frontend.arguments import Schema
@@ -11,6 +12,7 @@ MAX_GRAMMAR_CHARS = 256 * 2**10
 
 # Given free white space, a model can go on with it for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_ANY = "/(?s:.*)/"
 
 
 class Rules:
@@ -21,6 +23,7 @@ class Rules:
         self._rules: dict[str, str] = {}
         self._shared: dict[str, str] = {}  # names by body, since equal lexemes would compete
         self._length = 0
+        self.unenforced: set[str] = set()  # the schemas' keywords that no rule expresses
 
     def grammar(self, start: str) -> str:
         return "".join(
@@ -44,14 +47,15 @@ class Rules:
             self._shared[body] = self.define(self.reserve(), body)
         return self._shared[body]
 
-    def json(self, schema: Schema) -> str:
+    def json(self, schema: Schema, whitespace_pattern: str | None = None) -> str:
         """A rule of its own for each schema, so that its `$ref`s keep their root."""
-        return self.add("%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE}))
+        style = {"whitespace_pattern": whitespace_pattern} if whitespace_pattern else _JSON_STYLE
+        return self.add("%json " + json.dumps({**schema, "x-guidance": style}))
 
     def literal(self, text: str) -> str:
         """A marker that has a control token must be written as that token."""
         parts, plain = [], ""
-        for piece in re.split(f"({MARKER.pattern})", text):
+        for piece in _pieces(text):
             if (token := self._tokenizer.control_token(piece)) is None:
                 plain += piece
             else:
@@ -59,15 +63,30 @@ class Rules:
                 plain = ""
         return " ".join(parts + [json.dumps(plain)] * bool(plain))
 
-    def text_until(self, closer: str) -> str:
+    def text_until(self, closer: str, not_starting: Sequence[str] = ()) -> str:
         """Any text, and then `closer`."""
-        if closer not in self._shared:
-            name, spelled = f"text_{len(self._rules)}", json.dumps(closer)
-            if self._tokenizer.control_token(closer) is None:
-                self.define(f"{name}[lazy]", f"/(?s:.*)/ {spelled}")
-            else:
-                # Spelled in ordinary tokens, the closer would end the text for the parser alone.
-                self.define(name.upper(), f"/(?s:.*)/ & ~(/(?s:.*)/ {spelled} /(?s:.*)/)")
-                self.define(name, f"{name.upper()} {self.literal(closer)}")
-            self._shared[closer] = name
-        return self._shared[closer]
+        if self._tokenizer.control_token(next(filter(None, _pieces(closer)))) is not None:
+            # Spelled in ordinary tokens, the closer would end the text for the parser alone.
+            return self.add(f"{self.text_without(closer, not_starting)} {self.literal(closer)}")
+        body = f"({_ANY} {json.dumps(closer)}){_unless_starting(not_starting)}"
+        if body not in self._shared:
+            name = self._shared[body] = f"text_{len(self._rules)}"
+            self.define(f"{name}[lazy]", self.define(name.upper(), body))
+        return self._shared[body]
+
+    def text_without(self, marker: str, not_starting: Sequence[str] = ()) -> str:
+        """An empty `marker` rules nothing out."""
+        without = f" & ~({_ANY} {json.dumps(marker)} {_ANY})" * bool(marker)
+        body = _ANY + without + _unless_starting(not_starting)
+        if body not in self._shared:
+            self._shared[body] = self.define(f"TEXT_{len(self._rules)}", body)
+        return self._shared[body]
+
+
+def _pieces(text: str) -> list[str]:
+    return re.split(f"({MARKER.pattern})", text)
+
+
+def _unless_starting(beginnings: Sequence[str]) -> str:
+    """The lexer takes the longest match, so free text would swallow any of these."""
+    return "".join(f" & ~({json.dumps(it)} {_ANY})" for it in beginnings)

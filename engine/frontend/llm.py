@@ -6,7 +6,7 @@ import os
 import weakref
 from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, NamedTuple, cast
 
@@ -14,12 +14,28 @@ from tqdm.auto import tqdm
 
 from warmkv.engine.errors import RequestError
 from warmkv.engine.frontend.answer import Answer, Piece
+from warmkv.engine.frontend.arguments import Schema
 from warmkv.engine.frontend.chat_template import ChatTemplate, Message
-from warmkv.engine.frontend.outputs import RequestOutput, by_token, completion_output
-from warmkv.engine.frontend.requests import choice_requests, sampling_defaults, token_array
+from warmkv.engine.frontend.outputs import (
+    CompletionOutput,
+    RequestOutput,
+    by_token,
+    completion_output,
+)
+from warmkv.engine.frontend.reply_formats import Thinking
+from warmkv.engine.frontend.reply_grammar import Reply, compile_reply
+from warmkv.engine.frontend.requests import (
+    choice_requests,
+    sampling_defaults,
+    token_array,
+    token_rules,
+)
+from warmkv.engine.frontend.schema_check import schema_violation
+from warmkv.engine.frontend.score_cache import ScoreCache, Scoring
+from warmkv.engine.frontend.token_rules import constraint_of
 from warmkv.engine.frontend.tokenizer import Tokenizer
 from warmkv.engine.models.config import read_spec
-from warmkv.engine.scheduler.request import Request
+from warmkv.engine.scheduler.request import Request, Update
 from warmkv.engine.scheduler.sampling_params import SamplingParams
 from warmkv.engine.settings import EngineSettings
 from warmkv.engine.startup import load_engine
@@ -31,12 +47,15 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class _Encoded(NamedTuple):
     text: str | None
     tokens: array[int]
+    thinking: Thinking = "never"
 
 
 @dataclass
 class _Choice:
     request: Request
     answer: Answer
+    unchecked: Schema | None  # the whole schema, where the grammar has only a part
+    scoring: Scoring | None = None
     pieces: list[Piece] = field(default_factory=list)
 
 
@@ -52,7 +71,7 @@ class LLM:
         parsed = EngineSettings.parse({"model": str(model), **settings})
         spec = read_spec(parsed)
         self._tokenizer = Tokenizer(spec)
-        self._template = ChatTemplate(self._tokenizer, parsed.chat_template)
+        self._template = ChatTemplate(self._tokenizer, parsed)
         self._default_params = SamplingParams(**sampling_defaults(spec))
         loaded = load_engine(parsed, spec)
         if loaded.store:
@@ -60,6 +79,7 @@ class LLM:
         self._engine = loaded.engine
         self._limits = self._engine.scheduler.limits
         self._request_ids = count()
+        self._scores = ScoreCache() if parsed.enable_prefix_caching else None
 
     def generate(
         self,
@@ -97,7 +117,10 @@ class LLM:
                 continue_final_message=continue_final_message,
                 variables=chat_template_kwargs,
             )
-            prompts.append(self._encode(text, add_special_tokens=False))
+            template, limit = self._template, self._limits.max_model_len
+            tokens = template.encode(text, add_special_tokens=False, limit=limit)
+            thinking = template.thinking(text, continues=continue_final_message)
+            prompts.append(_Encoded(template.readable(text), tokens, thinking))
         return self._complete(prompts, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Any:
@@ -110,13 +133,10 @@ class LLM:
                 raise RequestError("A dict must have prompt or prompt_token_ids alone.", "prompt")
             return self._read(*prompt.values())
         if isinstance(prompt, str):
-            return self._encode(prompt, add_special_tokens=True)
+            limit = self._limits.max_model_len
+            tokens = self._tokenizer.encode(prompt, add_special_tokens=True, limit=limit)
+            return _Encoded(prompt, tokens)
         return _Encoded(None, token_array(prompt))
-
-    def _encode(self, text: str, *, add_special_tokens: bool) -> _Encoded:
-        limit = self._limits.max_model_len
-        tokens = self._tokenizer.encode(text, add_special_tokens=add_special_tokens, limit=limit)
-        return _Encoded(text, tokens)
 
     def _complete(
         self, prompts: list[_Encoded], params: Params, use_tqdm: bool
@@ -127,31 +147,49 @@ class LLM:
             raise RequestError(
                 f"There are {len(params)} sampling_params for {len(prompts)} prompts."
             )
-        requests = [
-            Request(id=str(next(self._request_ids)), prompt=prompt.tokens, params=own)
-            for prompt, own in zip(prompts, params, strict=True)
-        ]
-        groups = [
-            [_Choice(one, Answer(self._tokenizer, whole.params)) for one in choice_requests(whole)]
-            for whole in requests
-        ]
+        ids = [str(next(self._request_ids)) for _ in prompts]
+        groups = [self._choices(*parts) for parts in zip(ids, prompts, params, strict=True)]
         self._run([choice for group in groups for choice in group], use_tqdm)
-        return [self._output(*parts) for parts in zip(requests, prompts, groups, strict=True)]
+        return [self._output(*parts) for parts in zip(ids, prompts, groups, strict=True)]
+
+    def _choices(self, request_id: str, prompt: _Encoded, params: SamplingParams) -> list[_Choice]:
+        tokenizer, thoughts, grammar = self._tokenizer, self._template.thoughts, None
+        if params.structured_outputs:
+            if params.min_tokens:  # a grammar may allow nothing but the end
+                raise RequestError("min_tokens cannot be used with a schema.", "min_tokens")
+            reply = Reply(params.structured_outputs, None, prompt.thinking, thoughts)
+            grammar = compile_reply(tokenizer, reply)
+        request = Request(
+            id=request_id,
+            prompt=prompt.tokens,
+            params=params,
+            grammar=grammar.source if grammar else None,
+            rules=token_rules(tokenizer, params, prompt.thinking, thoughts),
+        )
+        self._limits.check(request)
+        unchecked = grammar.unchecked if grammar else None
+        return [
+            _Choice(it, Answer(tokenizer, params), unchecked) for it in choice_requests(request)
+        ]
 
     def _run(self, choices: list[_Choice], use_tqdm: bool) -> None:
         scheduler = self._engine.scheduler
         unfinished = {choice.request.id: choice for choice in choices}
         try:
             for choice in choices:
-                scheduler.add(choice.request)
+                if self._scores and choice.request.scores_prompt:
+                    choice.scoring = self._scores.begin(choice.request)
+            waiting = choices
             with tqdm(total=len(choices), unit="answer", disable=not use_tqdm, miniters=0) as bar:
                 tokens = 0
                 while unfinished:
+                    waiting = [choice for choice in waiting if not self._start(choice)]
                     for update in self._engine.step().updates:
                         tokens += 1
                         if update.request_id not in unfinished:
                             continue  # the step that ran ahead of its stop string
                         choice = unfinished[update.request_id]
+                        self._end_scoring(choice, update)
                         choice.pieces.append(choice.answer.advance([update]))
                         if choice.answer.finish_reason:
                             scheduler.abort(update.request_id)  # it may be at a stop string
@@ -160,23 +198,43 @@ class LLM:
                         bar.set_postfix_str(f"{tokens} tokens", refresh=False)
                         bar.update(len(choices) - len(unfinished) - bar.n)
         finally:
-            # After Ctrl-C or a bad prompt, the next call starts clean.
-            for request_id in unfinished:
+            # After Ctrl-C, the next call starts clean.
+            for request_id, choice in unfinished.items():
                 scheduler.abort(request_id)
+                self._end_scoring(choice, None)
 
-    def _output(self, request: Request, prompt: _Encoded, group: list[_Choice]) -> RequestOutput:
+    def _start(self, choice: _Choice) -> bool:
+        """Unless it waits for the logprobs of a prompt that begins like its own."""
+        request, scoring = choice.request, choice.scoring
+        if scoring and scoring.source and not scoring.source.ended.done():
+            return False
+        constraint = constraint_of(request, self._tokenizer.grammars, self._limits)
+        self._engine.scheduler.add(scoring.remainder(request) if scoring else request, constraint)
+        return True
+
+    def _end_scoring(self, choice: _Choice, update: Update | None) -> None:
+        if self._scores and choice.scoring:
+            self._scores.end(choice.scoring, update)
+
+    def _completion(self, index: int, choice: _Choice) -> CompletionOutput:
+        whole = Piece.join(choice.pieces)
+        output = completion_output(self._tokenizer, index, choice.answer, whole)
+        if choice.unchecked and choice.answer.has_ended_itself:
+            value = whole.text.rpartition(self._template.thoughts.closer)[2]
+            if violation := schema_violation(value, choice.unchecked):
+                return replace(output, finish_reason="error", stop_reason=violation)
+        return output
+
+    def _output(self, request_id: str, prompt: _Encoded, group: list[_Choice]) -> RequestOutput:
         tokenizer, scores = self._tokenizer, group[0].answer.prompt_logprobs
         pairs = zip(prompt.tokens[1:], scores or (), strict=False)
         return RequestOutput(
-            request_id=request.id,
+            request_id=request_id,
             prompt=prompt.text,
             prompt_token_ids=prompt.tokens.tolist(),
             prompt_logprobs=(
                 None if scores is None else [None, *(by_token(tokenizer, *pair) for pair in pairs)]
             ),
-            outputs=[
-                completion_output(tokenizer, index, choice.answer, Piece.join(choice.pieces))
-                for index, choice in enumerate(group)
-            ],
+            outputs=[self._completion(index, choice) for index, choice in enumerate(group)],
             num_cached_tokens=min(choice.answer.cached_tokens for choice in group),
         )

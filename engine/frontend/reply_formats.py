@@ -6,9 +6,11 @@ A format stands here as its chat template writes it. The parser allows any white
 import json
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 NAME = "\0"  # in a head: the tool's name
+
+Thinking = Literal["never", "optional", "begun"]  # of an answer, by what its prompt ends with
 
 
 @dataclass(frozen=True)

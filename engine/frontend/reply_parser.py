@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
 
 import regex
@@ -16,6 +15,7 @@ from warmkv.engine.frontend.arguments import (
     loosely,
 )
 from warmkv.engine.frontend.markers import find_first
+from warmkv.engine.frontend.reply import Arguments, Call, Part, Reasoning, Text, extend
 from warmkv.engine.frontend.reply_formats import NAME, THINK, Tagged, Thoughts, ToolFormat
 
 _OBJECT_HEAD = re.compile(
@@ -23,22 +23,8 @@ _OBJECT_HEAD = re.compile(
 )
 
 
-@dataclass(slots=True)
-class CallDelta:
-    index: int
-    name: str | None  # only in a call's first delta
-    arguments: str = ""  # JSON text
-
-
-@dataclass(slots=True)
-class ReplyDelta:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[CallDelta] = field(default_factory=list)
-
-
 class ReplyParser:
-    """A state machine whose joined deltas do not depend on where the text was cut.
+    """A state machine whose joined parts do not depend on where the text was cut.
 
     Each state consumes from `_text`, and returns the next state, or None to wait for more. What
     only looks like a call of one of `tools` is content.
@@ -61,18 +47,22 @@ class ReplyParser:
         self._text = ""
         self._is_last = False
         self._has_thought = thoughts.is_channel
-        self._delta = ReplyDelta()
+        self._parts: list[Part] = []
         self._scanner = ObjectScanner()  # of a call whose head is not as usual
         self._reader: ArgumentReader = self._scanner
         self._before_call = ""  # what has led up to a call, which is content if none follows
 
-    def feed(self, text: str, *, is_last: bool) -> ReplyDelta:
+    @property
+    def is_reasoning(self) -> bool:
+        return self._state in (self._reasoning_start, self._reasoning)
+
+    def feed(self, text: str, *, is_last: bool) -> list[Part]:
         self._text += text
         self._is_last = is_last
-        self._delta = ReplyDelta()
+        self._parts = []
         while following := self._state():
             self._state = following
-        return self._delta
+        return self._parts
 
     def _start(self) -> "State | None":
         found = self._skip(self._thoughts.opener)
@@ -86,7 +76,7 @@ class ReplyParser:
 
     def _reasoning(self) -> "State | None":
         text, closer = self._take_until([self._thoughts.closer])
-        self._delta.reasoning += text.rstrip() if closer else text
+        extend(self._parts, Reasoning(text.rstrip() if closer else text))
         return self._after_section if closer else None
 
     def _after_section(self) -> "State | None":
@@ -102,11 +92,11 @@ class ReplyParser:
         openers = [form.opener, *form.other_openers] if form and form.opener else []
         wrappers = thoughts.wrappers if self._has_thought else ()
         if not (markers := [*openers, *wrappers, *[thoughts.opener] * thoughts.is_channel]):
-            self._delta.content += self._take(len(self._text))
+            extend(self._parts, Text(self._take(len(self._text))))
             return None
         text, marker = self._take_until(markers)
         content = text.rstrip() if marker in openers else text
-        self._delta.content += content
+        extend(self._parts, Text(content))
         if marker in openers:
             self._before_call = text[len(content) :] + marker
             return self._lead
@@ -148,16 +138,13 @@ class ReplyParser:
         return self._begin_call(head[1])
 
     def _no_call(self) -> "State | None":
-        self._delta.content += self._before_call
+        extend(self._parts, Text(self._before_call))
         return self._content
 
     def _arguments(self) -> "State | None":
         length, text = self._reader.read(self._text, is_last=self._is_last)
         self._take(length)
-        if text:
-            if not self._delta.calls:
-                self._delta.calls.append(CallDelta(self.calls - 1, None))
-            self._delta.calls[-1].arguments += text
+        extend(self._parts, Arguments(text))
         self.in_call = not self._reader.closed
         return None if self.in_call else self._tail
 
@@ -192,7 +179,7 @@ class ReplyParser:
 
     def _begin_call(self, name: str) -> "State":
         assert self._format
-        self._delta.calls.append(CallDelta(self.calls, name))
+        self._parts.append(Call(name))
         self.calls += 1
         self._reader = argument_reader(self._format.arguments, self._tools[name])
         return self._arguments

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from transformers import AutoTokenizer
 
 from warmkv.engine.errors import ContextLengthError, RequestError, StartupError
+from warmkv.engine.frontend.control_tokens import ControlTokens
 from warmkv.engine.frontend.grammar import GrammarCompiler
 from warmkv.engine.frontend.reply_formats import VISIBLE_MARKERS
 from warmkv.engine.models.checkpoint import read_json
@@ -50,18 +51,34 @@ class Tokenizer:
             hidden = entry.special and entry.content not in VISIBLE_MARKERS
             self.visible_bytes[token] = b"" if hidden else self.token_bytes[token]
 
-    def encode(self, text: str, *, add_special_tokens: bool, limit: int) -> array[int]:
+    def control_spellings(self, template: str) -> ControlTokens:
+        """The special tokens, and the other added markers that `template` writes or reads."""
+        spellings = [
+            it.content
+            for it in self.pretrained.added_tokens_decoder.values()
+            if it.special or (MARKER.fullmatch(it.content) and it.content in template)
+        ]
+        return ControlTokens(self._encoder, spellings)
+
+    def encode(
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool,
+        limit: int,
+        escaped_by: ControlTokens | None = None,
+    ) -> array[int]:
         """Refuses a text of far more than `limit` tokens from its beginning alone."""
         length = (limit + _CUT_SLACK_TOKENS) * _CHARS_PER_TOKEN
         while length < len(text):
-            if len(self._encode(text[:length], False)) > limit + _CUT_SLACK_TOKENS:
+            if len(self._encode(text[:length], False, escaped_by)) > limit + _CUT_SLACK_TOKENS:
                 raise ContextLengthError(
                     f"This model's maximum context length is {limit} tokens, but the prompt "
                     f"exceeds that in its first {length} characters.",
                     "prompt",
                 )
             length *= 2
-        return array("i", self._encode(text, add_special_tokens))
+        return array("i", self._encode(text, add_special_tokens, escaped_by))
 
     def beginning(self, text: str, limit: int) -> array[int]:
         """At most `limit` tokens of a text that may be cut short."""
@@ -86,16 +103,28 @@ class Tokenizer:
         known = token is not None and token < vocabulary.vocab_size
         return token if known and vocabulary.is_special_token(token or 0) else None
 
+    def continuation(self, text: str) -> list[int]:
+        """The tokens of `text` in mid-answer, where no tokenizer puts a space before it."""
+        tokens: list[int] = []
+        for piece in filter(None, re.split(f"({MARKER.pattern})", text)):
+            token = self.control_token(piece)
+            tokens += self.grammars.vocabulary.tokenize_str(piece) if token is None else [token]
+        return tokens
+
     def control_tokens(self, text: str) -> frozenset[int]:
         """Those of the markers in `text`."""
         tokens = map(self.control_token, MARKER.findall(text))
         return frozenset(token for token in tokens if token is not None)
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def _encode(
+        self, text: str, add_special_tokens: bool, escaped_by: ControlTokens | None = None
+    ) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError("The prompt has half of a surrogate pair.", "prompt") from error
+        if escaped_by and escaped_by.is_escaped(text):
+            return escaped_by.encode(text, add_special_tokens)
         # Unlike `encode`, the batch methods release the GIL.
         [encoding] = self._encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         tokens: list[int] = encoding.ids

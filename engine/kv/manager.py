@@ -219,6 +219,21 @@ class KVCacheManager:
             pool.hold(block)
             pool.drop(block)
 
+    def forget(self, is_meant: Callable[[str], bool]) -> bool:
+        """Free the cached blocks of some namespaces. False if others of theirs are in use."""
+        pool, meant = self._pool, set[Block]()
+        for block in pool.index.values():  # a parent entered it before its children
+            assert block.contents
+            parent = block.contents.parent
+            if is_meant(parent) if isinstance(parent, str) else parent in meant:
+                meant.add(block)
+        for block in [it for it in reversed(pool.index.values()) if it in meant and not it.holders]:
+            pool.hold(block)
+            pool.forget(block)
+            pool.drop(block)
+            meant.remove(block)
+        return not meant
+
     def audit(self, running: Iterable[Lease], window: range | None = None) -> None:
         """Raise `AuditError` unless the pool is as `running` and the transfers imply."""
         audit_pool(self._pool, [*running, *self.transfers], window)

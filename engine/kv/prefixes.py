@@ -44,6 +44,7 @@ class CachedPrefixes:
                 classes.append(link.reuse_class)
                 link = self._contents[link].parent
             # The pool has gone on since the snapshot, so a class may no longer be that block's.
-            ordered = bytes(accumulate[int](classes, max))[::-1]
+            highest = accumulate(classes, max)
+            ordered = bytes(highest)[::-1]
             tokens = array("i", b"".join(reversed(blocks)))
             yield TokenChain(tokens, self._block_size, link, ordered)

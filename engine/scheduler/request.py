@@ -14,6 +14,24 @@ from warmkv.engine.scheduler.sampling_params import SamplingParams
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
+class ThinkingBudget(NamedTuple):
+    """An answer that is still reasoning after `tokens` goes on with `closing`."""
+
+    tokens: int
+    opener: bytes  # with which a reasoning answer begins; empty if the prompt has it
+    closer: bytes
+    closing: tuple[int, ...]  # the closer's tokens
+    markers: tuple[tuple[int, bytes], ...]  # the control tokens in both, and their text
+
+
+class TokenRules(NamedTuple):
+    """What restricts an answer's tokens, beside a grammar."""
+
+    allowed: bytes | None = None  # one bit a token, lowest bit first
+    banned: tuple[tuple[int, ...], ...] = ()  # runs of tokens that are never completed
+    thinking: ThinkingBudget | None = None
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """One choice of one prompt, with all that any engine needs to produce or continue it."""
@@ -26,7 +44,10 @@ class Request:
     response: str = ""  # the same for all requests that make up one response
     tenant: str = ""  # the scheduler shares its slots fairly between tenants
     namespace: str = ""  # only requests with equal namespaces share blocks
+    priority: int = 0  # among a tenant's waiting requests, the lowest starts first
     grammar: str | None = None
+    rules: TokenRules | None = None
+    known_scores: int = 0  # leading prompt logprobs that the caller has, and is not sent again
     prediction: array[int] | None = None  # text that the answer may repeat
     output: tuple[int, ...] = ()  # tokens that another engine already generated
     outlook: Outlook | None = None  # from an ingress
@@ -46,11 +67,13 @@ class Request:
     @property
     def scores_prompt(self) -> bool:
         """A resumed request's first engine has done that."""
-        return self.params.prompt_logprobs is not None and not self.output
+        is_known = 0 < self.known_scores == len(self.prompt) - 1
+        return self.params.prompt_logprobs is not None and not self.output and not is_known
 
     def reusable_blocks(self, block_size: int) -> int:
         """Before it has run."""
-        return reusable_blocks(self.length, 0 if self.scores_prompt else None, block_size)
+        scored = self.known_scores if self.scores_prompt else None
+        return reusable_blocks(self.length, scored, block_size)
 
 
 def reusable_blocks(tokens: int, scored: int | None, block_size: int) -> int:
@@ -76,7 +99,7 @@ class Update:
     cached_tokens: int
     token: int | None = None
     logprobs: TokenLogprobs | None = None
-    # On the first update only: one entry for each prompt token but the first.
+    # On the first update only: one entry for each prompt token but the first and the known.
     prompt_logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
     error: str | None = None
@@ -90,6 +113,9 @@ class TokenLimits:
     vocab_size: int
     max_model_len: int
     end_tokens: frozenset[int] = frozenset()
+
+    def stop_tokens(self, params: SamplingParams) -> frozenset[int]:
+        return frozenset(params.stop_token_ids).union(() if params.ignore_eos else self.end_tokens)
 
     def check(self, request: Request) -> None:
         """Raise `RequestError` unless an engine with these limits can serve `request`."""
@@ -108,6 +134,7 @@ class TokenLimits:
             ("output", request.output),
             ("stop_token_ids", params.stop_token_ids),
             ("logit_bias", params.logit_bias),
+            ("allowed_token_ids", params.allowed_token_ids),
         ):
             if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocab_size:
                 raise RequestError(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
+from typing import Any
 
 from warmkv.engine.errors import RequestError
 
@@ -12,8 +13,11 @@ MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 32
 MAX_STOP_STRING_CHARS = 1024
 MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
+MAX_ALLOWED_TOKENS = 2**18
+MAX_BAD_WORDS = 128
+MAX_BAD_WORD_CHARS = 256
 
-_OPTIONAL = {"seed", "max_tokens", "logprobs", "prompt_logprobs"}
+_OPTIONAL = {"seed", "max_tokens", "logprobs", "prompt_logprobs", "thinking_token_budget"}
 _RANGES: dict[str, tuple[type, float, float]] = {
     "n": (Integral, 1, MAX_CHOICES),
     "temperature": (Real, 0, 2),
@@ -28,7 +32,32 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "repetition_penalty": (Real, 0.01, 100),
     "logprobs": (Integral, 0, MAX_LOGPROBS),
     "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
+    "thinking_token_budget": (Integral, -1, math.inf),
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """The form of an answer: one of the first five. Names and meanings follow vLLM's class."""
+
+    json: str | Mapping[str, Any] | None = None  # a JSON schema
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # GBNF or Lark
+    json_object: bool | None = None
+    whitespace_pattern: str | None = None  # between the parts of JSON, which is else on one line
+    disable_any_whitespace: bool = False  # as it is by default
+
+    def __post_init__(self) -> None:
+        kinds = self.json, self.regex, self.choice, self.grammar, self.json_object or None
+        if sum(kind is not None for kind in kinds) != 1:
+            raise RequestError(
+                "structured_outputs needs exactly one of json, regex, choice, grammar and "
+                "json_object.",
+                "structured_outputs",
+            )
+        if self.choice is not None and (isinstance(self.choice, str) or not self.choice):
+            raise RequestError("choice must be a list of one or more texts.", "structured_outputs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +84,10 @@ class SamplingParams:
     # How many alternatives to report beside each token. None reports no logprobs at all.
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    thinking_token_budget: int | None = None  # -1, like None, is no limit
 
     def __post_init__(self) -> None:
         for name, empty in (("stop_token_ids", ()), ("logit_bias", {})):
@@ -69,16 +102,17 @@ class SamplingParams:
         _check_count("stop", len(self.stop_strings), MAX_STOP_STRINGS)
         _check_count("stop_token_ids", len(self.stop_token_ids), MAX_LISTED_TOKENS)
         _check_count("logit_bias", len(self.logit_bias), MAX_LISTED_TOKENS)
+        _check_count("allowed_token_ids", len(self.allowed_token_ids or ()), MAX_ALLOWED_TOKENS)
+        _check_count("bad_words", len(self.bad_words or ()), MAX_BAD_WORDS)
         for bias in self.logit_bias.values():
             _check_range("logit_bias", bias, Real, -100, 100)
-        for name in ("stop_token_ids", "logit_bias"):
-            for token in getattr(self, name):
+        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
+            for token in getattr(self, name) or ():
                 _check_range(name, token, Integral, 0, math.inf)
-        for text in self.stop_strings:
-            if not isinstance(text, str) or not 0 < len(text) <= MAX_STOP_STRING_CHARS:
-                raise RequestError(
-                    f"Each stop string must have 1 to {MAX_STOP_STRING_CHARS} characters.", "stop"
-                )
+        _check_texts("stop", "stop string", self.stop_strings, MAX_STOP_STRING_CHARS)
+        if isinstance(self.bad_words, str):
+            raise RequestError("bad_words must be a list.", "bad_words")
+        _check_texts("bad_words", "bad word", self.bad_words or (), MAX_BAD_WORD_CHARS)
 
     @property
     def stop_strings(self) -> Sequence[str]:
@@ -99,3 +133,8 @@ def _check_range(name: str, value: float, kind: type, low: float, high: float) -
 def _check_count(name: str, count: int, limit: int) -> None:
     if count > limit:
         raise RequestError(f"{name} has {count} entries; the limit is {limit}.", name)
+
+
+def _check_texts(name: str, noun: str, texts: Sequence[str], longest: int) -> None:
+    if not all(isinstance(text, str) and 0 < len(text) <= longest for text in texts):
+        raise RequestError(f"Each {noun} must have 1 to {longest} characters.", name)

@@ -304,7 +304,9 @@ class Scheduler:
         if computed < len(sequence.tokens):
             return None
 
-        update.prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs, None
+        if sequence.prompt_logprobs is not None:
+            update.prompt_logprobs = sequence.prompt_logprobs[sequence.request.known_scores :]
+            sequence.prompt_logprobs = None
         if token is None:
             return self._finish(sequence, update, "length")  # it had no room for an answer
         update.token, update.logprobs = token, result.logprobs

@@ -11,6 +11,8 @@ from typing import NamedTuple, Protocol
 from warmkv.engine.kv.block import Lease
 from warmkv.engine.scheduler.request import Request, TokenLimits, TokenLogprobs, reusable_blocks
 
+_KNOWN_TO_CALLER = TokenLogprobs(0.0, ())  # it only holds a place
+
 
 class Constraint(Protocol):
     """Restricts which token may come next, as a grammar does."""
@@ -36,9 +38,7 @@ class Sequence:
         self.max_length = limits.max_model_len
         if params.max_tokens is not None:
             self.max_length = min(self.max_length, len(request.prompt) + params.max_tokens)
-        self.stop_tokens = frozenset(params.stop_token_ids)
-        if not params.ignore_eos:
-            self.stop_tokens |= limits.end_tokens
+        self.stop_tokens = limits.stop_tokens(params)
         # Whether sampling a token needs the one before it on the host.
         self.reads_history = params.counts_output or constraint is not None
 
@@ -54,7 +54,7 @@ class Sequence:
         # Those gathered so far; None when they are not wanted, or already delivered.
         self.prompt_logprobs: list[TokenLogprobs] | None = None
         if request.scores_prompt:
-            self.prompt_logprobs = []
+            self.prompt_logprobs = [_KNOWN_TO_CALLER] * request.known_scores
 
     @property
     def output(self) -> array[int]:

@@ -2,13 +2,13 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Set
-from itertools import islice
+from itertools import islice, takewhile
 
 from warmkv.engine.scheduler.sequence import Sequence
 
 
 class WaitingQueue:
-    """First come, first served within a tenant; between tenants, whoever runs the fewest."""
+    """Within a tenant by priority, then by arrival; between tenants, whoever runs the fewest."""
 
     def __init__(self) -> None:
         # Tenants stand in the order of their last turn. None has an empty line.
@@ -23,8 +23,16 @@ class WaitingQueue:
 
     def add(self, sequence: Sequence, *, first: bool = False) -> None:
         line = self._lines.setdefault(sequence.request.tenant, OrderedDict())
+        priority = sequence.request.priority
+
+        def gives_way(other: Sequence) -> bool:
+            return not first and other.request.priority > priority and not other.has_started
+
+        behind = list(takewhile(gives_way, reversed(line)))
         line[sequence] = None
         line.move_to_end(sequence, last=not first)
+        for other in reversed(behind):
+            line.move_to_end(other)
 
     def remove(self, sequence: Sequence, *, had_turn: bool = False) -> None:
         tenant = sequence.request.tenant

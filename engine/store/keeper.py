@@ -106,6 +106,12 @@ class Keeper:
             if run := self.catalog.index.get(block_hash):
                 self.remove(run)
 
+    def remove_all(self, name_prefix: str) -> None:
+        self.scan()
+        for run in [it for name, it in self.catalog.runs.items() if name.startswith(name_prefix)]:
+            self.remove(run)
+        self.summarize()
+
     def remove(self, run: Run) -> None:
         self._forget(run)  # first, so that a file which cannot be removed is not read again at once
         self._files.remove(run)

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import psutil
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -50,6 +51,9 @@ class Device(ABC):
     def free_bytes(self, run_largest_step: Callable[[], object]) -> int:
         """What is left for the pool. A step's buffers live as long as the object returned."""
         return available_memory_bytes()
+
+    def total_bytes(self) -> int:
+        return psutil.virtual_memory().total
 
     def decode_sizes(self, max_sequences: int) -> Sequence[int]:
         """The batch sizes at which decode steps are recorded, rising. Others are padded."""
@@ -177,6 +181,9 @@ class Gpu(Device):
         del buffers
         torch.cuda.empty_cache()
         return free
+
+    def total_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[1]
 
     def decode_sizes(self, max_sequences: int) -> Sequence[int]:
         """1, 2, 4, then multiples of 8, and from 64 on four sizes to each doubling."""

@@ -1,6 +1,8 @@
 """A bad request gets a quick 4xx that names its cause, and disturbs no other."""
 
+import gzip
 import json
+import zlib
 from urllib.request import Request, urlopen
 
 import pytest
@@ -49,18 +51,26 @@ BAD_ANYWHERE = {
         {"type": "yaml"},
         {"type": "json_schema"},
         json_schema({"type": "colour"}),
-        json_schema({"type": "array", "uniqueItems": True}),
         json_schema({"$ref": "#/$defs/missing"}),
         json_schema({"type": "integer", "minimum": 2, "maximum": 1}),
         json_schema({"description": "x" * 2**18}),
     ],
     "suffix": ["end"],
     "best_of": [2],
-    "prompt_logprobs": [0, 1],
-    "guided_json": [{"type": "object"}],
+    "prompt_logprobs": [-1, 21],
+    "guided_json": ["{", "[]", {"type": "colour"}],
+    "guided_regex": ["[a"],
+    "guided_grammar": ["root ::= (", "start: missing"],
+    "structured_outputs": [
+        {"regex": "a", "choice": ["a"]},
+        {"choice": []},
+        {"structural_tag": "a"},
+    ],
     "use_beam_search": [True],
-    "thinking_token_budget": [0, 64],
-    "include_reasoning": [False],
+    "thinking_token_budget": [-2, 1.5],
+    "allowed_token_ids": [[999], [-1], 1],
+    "bad_words": [[""], ["x"] * 129, "x", ["x" * 257]],
+    "truncate_prompt_tokens": [0, -2],
 }
 BAD = {
     CHAT: {
@@ -88,6 +98,7 @@ BAD = {
         "chat_template": ["{{ 1 }}"],
         "functions": [[WEATHER["function"]]],
         "echo": [True],
+        "reasoning_effort": ["great"],
     },
     COMPLETION: {
         "prompt": [None, [], [[]], [-1], [999], [2**40], [1.5], [True], [1, "a"], ["a"] * 257],
@@ -177,7 +188,9 @@ def test_a_long_text_of_few_tokens_is_served(scripted):
     assert scripted.complete(" " * 100_000).usage.prompt_tokens < 8192
 
 
-@pytest.mark.parametrize("path", [CHAT, COMPLETION, "/tokenize", "/detokenize"])
+@pytest.mark.parametrize(
+    "path", [CHAT, COMPLETION, "/tokenize", "/detokenize", "/v1/responses", "/v1/messages"]
+)
 @pytest.mark.parametrize("mode", list(GenerationMode))
 def test_generated_requests_find_no_server_error(tiny, path, mode):
     description = schemathesis.openapi.from_dict(tiny.post("/openapi.json", None, key="")[1])
@@ -196,13 +209,73 @@ def test_generated_requests_find_no_server_error(tiny, path, mode):
         if isinstance(case.body, dict):
             # Otherwise nearly every request would end at the model's name, or run to the limit.
             case.body.pop("model", None)
-            if case.body.get("max_tokens") is None:
-                case.body["max_tokens"] = 8
+            if path == "/v1/responses" and len(statuses) % 2:
+                kept = ("instructions", "metadata", "stream", "text", "reasoning", "include")
+                case.body = {"input": "Hi"} | {k: v for k, v in case.body.items() if k in kept}
+            limit = "max_output_tokens" if path == "/v1/responses" else "max_tokens"
+            if case.body.get(limit) is None or path == "/v1/messages":
+                case.body[limit] = 8
         headers = {"Authorization": f"Bearer {tiny.key}"}
         response = case.call(base_url=tiny.url, headers=headers, timeout=240)
         case.validate_response(response, checks=[not_a_server_error])
         assert 'data: {"error"' not in response.text
+        assert "event: error" not in response.text
         statuses.append(response.status_code)
 
     send()
     assert (200 if mode == GenerationMode.POSITIVE else 400) in statuses
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"n": 1280}, "from 1 to 128, not 1280"),
+        ({"logit_bias": dict.fromkeys(range(10240), 0)}, "10240 entries; the limit is 1024"),
+        ({"messages": user("") * 5000}, "5000 entries; the limit is 4096"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [0] * 512}] * 600},
+            "307200 parts and tool calls in all; the limit is 16384",
+        ),
+        (
+            {"response_format": json_schema({"properties": {"a": {"pattern": "(?<=a)b"}}})},
+            "at #/properties/a cannot be enforced: regex parse error: (?<=a)b error: look-around",
+        ),
+        (
+            {"response_format": json_schema({"items": {"pattern": "[a"}})},
+            "at #/items cannot be enforced: regex parse error: [a error: unclosed character class",
+        ),
+        (
+            {"response_format": json_schema({"properties": dict.fromkeys(range(5000), True)})},
+            "response_format: The object at # has 5000 optional properties; the limit is 1000",
+        ),
+    ],
+    ids=range(7),
+)
+def test_a_refusal_has_the_real_limit_or_the_whole_reason(scripted, fields, message):
+    status, body = scripted.post(CHAT, GOOD[CHAT] | fields)
+    assert status == 400
+    assert message in body["error"]["message"]
+
+
+def test_a_text_for_counting_is_limited_by_its_bytes(scripted):
+    text = json.dumps({"prompt": "漢" * 2_000_000}, ensure_ascii=False).encode()
+    assert "6000000 bytes; the limit is" in scripted.post("/tokenize", text)[1]["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "pack", "status", "cause"),
+    [
+        ("gzip", gzip.compress, 200, ""),
+        ("Deflate", zlib.compress, 200, ""),
+        ("utf-8", bytes, 200, ""),
+        ("gzip", lambda text: gzip.compress(text + b" " * MAX_BODY_BYTES), 413, "larger than"),
+        ("gzip", lambda text: gzip.compress(text)[:-9], 400, "cut short"),
+        ("gzip", bytes, 400, "not valid gzip"),
+        ("br", gzip.compress, 415, "'br' is not supported"),
+    ],
+)
+def test_a_compressed_body_is_read_or_refused_by_name(scripted, encoding, pack, status, cause):
+    body = pack(json.dumps(GOOD[CHAT]).encode())
+    found, _, text = scripted.fetch(CHAT, body, headers={"Content-Encoding": encoding})
+    assert found == status
+    assert cause in text

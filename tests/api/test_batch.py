@@ -1,5 +1,6 @@
 """`warmkv batch` as a user runs it."""
 
+import io
 import json
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sys
 import pytest
 
 from tests.support.api import user
+from warmkv.cli.batch_file import read_requests
 from warmkv.cli.main import main
 from warmkv.deployments.api.batch import BatchRunner
 
@@ -20,9 +22,10 @@ def line(custom_id, body=BODY, url="/v1/chat/completions"):
 
 @pytest.fixture
 def run_batch(chat_model, tmp_path):
-    def run(contents, output="out.jsonl"):
+    def run(contents, output="out.jsonl", flags=()):
         (tmp_path / "in.jsonl").write_bytes(contents)
         flags = [
+            *flags,
             "--model",
             chat_model,
             "--kv-cache-tokens",
@@ -99,8 +102,9 @@ def test_rows_are_on_disk_as_they_finish(run_batch, tmp_path, monkeypatch):
         (line("a"), "in.jsonl", "overwrite the input"),
         (line("a"), "missing/out.jsonl", "No such file"),
         (line("a").decode().encode("utf-16"), "out.jsonl", "Save the file as UTF-8"),
+        (b"[\n" + line("a") + b",\n]", "out.jsonl", "begins as a JSON array, but is not one"),
     ],
-    ids=["empty", "same file", "no folder", "UTF-16"],
+    ids=["empty", "same file", "no folder", "UTF-16", "broken array"],
 )
 def test_a_run_that_can_do_nothing_fails_with_the_cause(run_batch, capsys, contents, output, cause):
     assert run_batch(contents, output) == 1
@@ -113,3 +117,35 @@ def test_a_batch_needs_neither_ray_nor_a_web_framework():
         "sys.exit(bool({'ray', 'fastapi'} & sys.modules.keys()))"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_an_array_gives_what_lines_give_and_failures_can_have_openais_error_file(
+    run_batch, tmp_path
+):
+    hot = line("hot", BODY | {"temperature": 9})
+    asked = line("asked", {"input": "Hi", "max_output_tokens": 2}, "/v1/responses")
+    assert run_batch(b"\n".join([line("chat"), hot, asked])) == 0
+    plain = {row["custom_id"]: row for row in read_rows(tmp_path)}
+    assert plain["asked"]["response"]["body"]["usage"]["output_tokens"] <= 2
+
+    entries = [json.loads(it) | {"method": "post"} for it in (line("chat"), hot)]
+    errors = tmp_path / "errors.jsonl"
+    array = json.dumps(entries, indent=2).encode("utf-8-sig")
+    assert run_batch(array, flags=["--error-file", errors]) == 0
+    [good], [failed] = read_rows(tmp_path), map(json.loads, errors.read_text().splitlines())
+    assert good["response"]["body"]["choices"] == plain["chat"]["response"]["body"]["choices"]
+    assert (failed["error"], failed["response"]["status_code"]) == (None, 400)
+    assert failed["response"]["body"] == plain["hot"]["response"]["body"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('\n[\n {"a": "]"},\n\n {\n"b": 1} ]', [(3, '{"a": "]"}'), (5, '{\n"b": 1}')]),
+        ("[ ]", [(1, "[ ]")]),
+        ("[\n]", []),
+        ('[{"a": 1}]\n{"b": 2}', [(1, '[{"a": 1}]'), (2, '{"b": 2}')]),
+    ],
+)
+def test_each_request_has_the_line_on_which_it_starts(text, expected):
+    assert list(read_requests(io.StringIO(text))) == expected

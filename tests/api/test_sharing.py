@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.api import DEADLINE_S, ScriptedFleet, user, wait_until
-from warmkv.deployments.api import routes
+from warmkv.deployments.api import body_reader
 from warmkv.deployments.api.keys import ApiKeys
 from warmkv.deployments.api.routes import build_api
 from warmkv.deployments.api.settings import API_KEYS_VARIABLE, ApiSettings
@@ -22,13 +22,13 @@ def load_keys(folder, contents):
     return ApiKeys.load(ApiSettings(api_keys_file=str(folder / "keys")))
 
 
-def test_only_health_and_the_description_are_open(tiny):
+def test_only_health_the_version_and_the_description_are_open(tiny):
     paths = tiny.post("/openapi.json", None, key="")[1]["paths"]
-    assert len(paths) == 7
+    assert len(paths) == 14
     for path, methods in paths.items():
         for key in ("", "key-of-alic", "key-of-alicé"):
             status, headers, _ = tiny.fetch(path, {} if "post" in methods else None, key=key)
-            assert status == (200 if path == "/health" else 401)
+            assert status == (200 if path in ("/health", "/version") else 401)
             assert headers["x-request-id"]
 
 
@@ -57,7 +57,7 @@ def test_one_tenants_flood_does_not_starve_another(tiny):
 
 @pytest.mark.parametrize(
     ("prompt", "other"),
-    [("slow", {"key": "key-of-bob"}), ("slow" + " " * routes.SHORT_BODY_BYTES, {})],
+    [("slow", {"key": "key-of-bob"}), ("slow" + " " * body_reader.SHORT_BODY_BYTES, {})],
     ids=["another tenant", "a short prompt of the same tenant"],
 )
 def test_slow_tokenizing_does_not_hold_up(tiny, monkeypatch, prompt, other):
@@ -82,7 +82,7 @@ def test_slow_tokenizing_does_not_hold_up(tiny, monkeypatch, prompt, other):
 
 
 def test_bodies_that_wait_to_be_read_are_bounded(tiny, monkeypatch):
-    monkeypatch.setattr(routes, "MAX_UNPROCESSED_BODIES", 1)
+    monkeypatch.setattr(body_reader, "MAX_UNPROCESSED_BODIES", 1)
 
     def status():
         return tiny.post("/tokenize", {"prompt": "a"})[0]
@@ -155,3 +155,38 @@ def test_a_bad_keys_file_stops_the_start_without_showing_a_key(tmp_path, content
     with pytest.raises(StartupError, match=cause) as raised:
         load_keys(tmp_path, contents)
     assert "SECRET" not in str(raised.value)
+
+
+def test_a_header_is_never_a_key_and_a_short_key_gets_a_warning(tmp_path, caplog):
+    (tmp_path / "keys").write_text("Tenant: key\nann:1234\nbo:long-enough-key\n")
+    keys = ApiKeys.load(ApiSettings(api_keys_file=str(tmp_path / "keys")), warns=True)
+    assert [keys.tenant_of(it) for it in ("key", "1234")] == [None, "ann"]
+    [warning] = caplog.messages
+    assert warning.startswith("Line 2 ")
+    assert "1234" not in warning
+    with pytest.raises(StartupError, match="has no keys"):
+        load_keys(tmp_path, b"tenant:key\n")
+
+
+def test_a_tenant_may_be_named_in_any_script(tmp_path):
+    keys = load_keys(tmp_path, "हिन्दी:key-1\nJose\u0301:key-2\nJosé:key-3".encode())
+    assert [keys.tenant_of(f"key-{n}") for n in (1, 2, 3)] == ["हिन्दी", "José", "José"]
+
+
+def test_a_reset_forgets_the_callers_prefixes_alone_once_they_are_not_in_use(tiny):
+    def cached(key, salt=None):
+        body = {"prompt": list(range(200, 240)), "max_tokens": 1, "cache_salt": salt}
+        usage = tiny.post("/v1/completions", body, key=key)[1]["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    def reset():
+        return tiny.post("/reset_prefix_cache", b"")[1]["success"]
+
+    callers = [("key-of-alice",), ("key-of-alice", "salt"), ("key-of-bob",)]
+    assert [cached(*it) for it in callers * 2] == [0, 0, 0, 32, 32, 32]
+    endless = {"prompt": list(range(40)), "n": 128, "max_tokens": 900, "ignore_eos": True}
+    with tiny.connect("/v1/completions", endless | {"stream": True}) as connection:
+        connection.recv(1)
+        assert not reset()
+    wait_until(reset)
+    assert [cached(*it) for it in callers] == [0, 0, 32]

@@ -1,6 +1,5 @@
 """Prompts become the ids that transformers gives, and tokens the text that it gives."""
 
-import openai
 import pytest
 from transformers import AutoTokenizer
 
@@ -144,8 +143,6 @@ def test_no_turn_is_lost_whatever_form_its_content_has(smol_spec):
         api.chat(sent)
         assert api.fleet.requests[0].prompt.tolist() == expected
         assert api.post("/tokenize", {"messages": sent})[1]["tokens"] == expected
-        with pytest.raises(openai.BadRequestError, match="ignores tools"):
-            api.chat("Hi", tools=[WEATHER])
 
 
 @pytest.mark.parametrize(

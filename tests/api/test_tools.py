@@ -101,12 +101,67 @@ def test_several_llama_3_calls_can_be_sent_back_with_their_results(serve_tiny):
     )
 
 
-def test_an_unknown_tool_format_is_refused(serve_tiny):
-    with (
-        serve_tiny(chat_template="[AVAILABLE_TOOLS]{{ tools | tojson }}") as api,
-        pytest.raises(openai.BadRequestError, match="none of the known formats"),
-    ):
-        api.chat("Hi", tools=TOOLS)
+@pytest.mark.parametrize("listing", ["", "[AVAILABLE_TOOLS]{{ tools | tojson if tools }}"])
+def test_a_template_without_known_calls_gets_tools_calls_and_results_as_text(serve_tiny, listing):
+    template = listing + "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    with serve_tiny(chat_template=template) as api:
+        api.fleet.script = [*(8 + byte for byte in HERMES_CALL.encode()), END]
+        messages = [{"role": "system", "content": "Be brief."}, *user("Hi")]
+        answer = api.chat(messages, tools=TOOLS).choices[0].message
+        first = api.last_prompt()
+        assert api.fleet.requests[-1].grammar
+        results = [{"role": "tool", "content": it} for it in ("rain", "sun")]
+        api.chat([*messages, answer, *results], tools=TOOLS)
+        second = api.last_prompt()
+    assert answer.tool_calls[0].function.arguments == OSLO
+    assert "[system]Be brief.\n\nYou can call these tools:\n" + '{"name": "weather"' in first
+    assert second.replace(" ", "") == (  # this tokenizer has a space after each marker
+        f"{first}[assistant]{HERMES_CALL}[user]<tool_response>\nrain\n</tool_response>\n"
+        "<tool_response>\nsun\n</tool_response>"
+    ).replace(" ", "")
+
+
+def strict(tool):
+    return tool | {"function": tool["function"] | {"strict": True}}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_strict_arguments_fit_under_auto_and_plain_text_stays_possible(tiny, seed):
+    fields = {"tools": list(map(strict, TOOLS)), "seed": seed, "parallel_tool_calls": False}
+    _, _, calls, reason = chat_both_ways(tiny, "Hi", logit_bias={6: 100}, **fields)
+    assert reason == "tool_calls"
+    assert_calls_fit(calls)
+    letter = {8 + ord("x"): 100}
+    assert chat_both_ways(tiny, "Hi", logit_bias=letter, max_tokens=3, **fields)[1] == "xxx"
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_restrict_the_calls_and_leave_the_prompt_alone(tiny, mode):
+    allowed = {"mode": mode, "tools": [{"type": "function", "function": {"name": "now"}}]}
+    fields = {"tools": list(map(strict, TOOLS)), "parallel_tool_calls": False}
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    reply = tiny.chat("Hi", tool_choice=choice, logit_bias={6: 100}, **fields)
+    assert [it.function.name for it in reply.choices[0].message.tool_calls] == ["now"]
+    assert reply.usage.prompt_tokens == tiny.chat("Hi", max_tokens=1, **fields).usage.prompt_tokens
+
+
+@pytest.mark.parametrize(
+    ("parameters", "fields", "named"),
+    [
+        ({"properties": {"a": {"uniqueItems": True, "format": "path"}}}, {}, "format, uniqueItems"),
+        ({"required": 1}, {}, "parameters"),
+        ({}, {"min_tokens": 1}, "parameters"),
+        (PLAN, {}, None),
+    ],
+)
+def test_a_strict_tool_that_cannot_be_enforced_is_served_and_says_so(
+    scripted, parameters, fields, named
+):
+    tool = strict({"function": {"name": "f", "parameters": parameters}})
+    for stream in (False, True):
+        body = {"messages": user("Hi"), "tools": [tool], "stream": stream, **fields}
+        status, headers, _ = scripted.fetch("/v1/chat/completions", body)
+        assert (status, headers["x-warmkv-unenforced"]) == (200, named)
 
 
 @pytest.mark.parametrize("seed", range(4))

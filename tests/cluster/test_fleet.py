@@ -240,3 +240,23 @@ def test_a_config_update_loses_no_stream_and_no_new_request(server):
 def test_replicas_take_one_gpu_each_where_there_are_gpus(deployer):
     deployer.deploy(**ON_GPUS)
     assert sorted(replica.place()["gpus"] for replica in fleet.running().values()) == ["0", "1"]
+
+
+def test_a_stored_response_and_a_reset_reach_across_ingresses_and_replicas(server):
+    def ask(**fields):
+        # A new connection each time, so that the requests spread over the ingresses.
+        return openai.OpenAI(base_url=server.client.base_url, api_key="none").responses.create(
+            model="tiny", input="Go on.", max_output_tokens=20, **fields
+        )
+
+    def found_by_each():
+        return [it.get("fleet.responses.events")["found"] for it in ingresses()]
+
+    first = ask()
+    wait_until(
+        lambda: ask(previous_response_id=first.id) and all(found_by_each()), "both have read"
+    )
+    assert server.client.responses.retrieve(first.id) == first
+    url = str(server.client.base_url).removesuffix("v1/") + "reset_prefix_cache"
+    wait_until(lambda: server.client.post(url, cast_to=object)["success"], "nothing is in use")
+    assert ask(previous_response_id=first.id).usage.input_tokens_details.cached_tokens == 0

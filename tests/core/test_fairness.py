@@ -138,3 +138,16 @@ def test_requests_that_share_their_blocks_with_one_that_stays_are_not_preempted_
     large = driver.add(distinct_tokens(500), max_tokens=2, tenant="b")
     driver.finish(large, *sharers)
     assert driver.scheduler.preemptions == 0
+
+
+def test_priority_orders_a_tenants_own_requests_and_no_others(start):
+    driver = start(40, 16, max_sequences=1)
+    asked = [("a", 0), ("a", 5), ("b", 9), ("a", -1), ("a", 0)]
+    requests = [
+        driver.add(distinct_tokens(4), max_tokens=1, tenant=tenant, priority=priority)
+        for tenant, priority in asked
+    ]
+    order = []
+    while len(order) < len(requests):
+        order += [update.request_id for update in driver.step().updates]
+    assert order == [requests[index].id for index in (3, 2, 0, 4, 1)]

@@ -23,6 +23,7 @@ STEPS = 60_000
 def test_random_traffic_never_leaks_stalls_or_changes_an_answer():
     seen = simulate(first_seed=0, steps=STEPS)
     paths = [
+        "forgotten prefixes",
         "cache hits",
         "accepted drafts",
         "rejected drafts",

@@ -12,7 +12,9 @@ from warmkv.deployments.ingress.deployment import warn_if_open
 from warmkv.deployments.settings import RAY_ENVIRONMENT, ServerSettings
 from warmkv.engine.errors import StartupError
 
-SPEC = SimpleNamespace(context_limit=4096, head_size=64, dtype="bfloat16", packing=None, draft=None)
+SPEC = SimpleNamespace(
+    context_limit=4096, head_size=64, dtype="bfloat16", packing=None, draft=None, has_sinks=False
+)
 
 
 @pytest.fixture(autouse=True)

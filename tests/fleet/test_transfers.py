@@ -31,7 +31,7 @@ class Member:
         spec = read_spec(settings)
         loaded = load_engine(settings, spec)
         self.address, self._members = address, members
-        self.backend = AsyncEngine(loaded.engine, compile_grammar=None)
+        self.backend = AsyncEngine(loaded.engine, grammars=None)
         self.copier = block_copier.BlockCopier(self.backend.loop, loaded.cache)
         self.handlers = {}
         self.on = self.handlers.__setitem__

@@ -11,9 +11,10 @@ from tests.support.chat_model import END, save_chat_model
 from tests.support.drafts import FREE_STEPS, Oracle, accepted, drafted, speculate
 from tests.support.engines import Driver, assert_clean, build_engine, make_request
 from tests.support.models import SMOL, edit_tensors
+from tests.support.replies import reply_grammar
 from warmkv.engine.errors import StartupError
 from warmkv.engine.frontend.reply_formats import HERMES
-from warmkv.engine.frontend.reply_grammar import Calls, reply_grammar
+from warmkv.engine.frontend.reply_grammar import Calls
 from warmkv.engine.frontend.tokenizer import Tokenizer
 from warmkv.engine.models.config import read_spec
 from warmkv.engine.settings import EngineSettings

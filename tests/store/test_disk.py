@@ -423,3 +423,13 @@ def test_the_cache_command_shows_sizes_and_clears_a_tenant_or_all(
 def test_settings_that_make_no_store_are_refused(settings, cause):
     with pytest.raises(StartupError, match=cause):
         EngineSettings.parse(settings)
+
+
+def test_a_tenant_that_is_forgotten_leaves_the_store_and_no_other_does(start, new_prompt):
+    replica, prompt = start(), new_prompt()
+    namespaces = [cache_namespace(tenant, None) for tenant in ("ann", "bo")]
+    for namespace in namespaces:
+        replica.ask(prompt, namespace=namespace)
+    assert replica.store.forget("ann")
+    later = start()
+    assert [later.ask(prompt, namespace=it)[0] for it in namespaces] == [0, WHOLE]

@@ -107,6 +107,11 @@ class ApiServer:
         self.url = f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
 
+    def last_prompt(self):
+        """Of a scripted fleet, as text."""
+        tokens = self.fleet.requests[-1].prompt.tolist()
+        return self.post("/detokenize", {"tokens": tokens})[1]["prompt"]
+
     def chat(self, messages, **fields):
         messages = user(messages) if isinstance(messages, str) else messages
         return self.client.chat.completions.create(model=self.model, messages=messages, **fields)
@@ -114,12 +119,13 @@ class ApiServer:
     def complete(self, prompt, **fields):
         return self.client.completions.create(model=self.model, prompt=prompt, **fields)
 
-    def fetch(self, path, body=None, *, key=None):
+    def fetch(self, path, body=None, *, key=None, headers=(), method=None):
         """The status, headers and text of a response."""
         data = json.dumps(body).encode() if isinstance(body, dict) else body
-        headers = {} if key == "" else {"Authorization": f"Bearer {key or self.key}"}
+        credentials = {} if key == "" else {"Authorization": f"Bearer {key or self.key}"}
+        request = Request(self.url + path, data, credentials | dict(headers), method=method)
         try:
-            response = urlopen(Request(self.url + path, data, headers), timeout=DEADLINE_S)
+            response = urlopen(request, timeout=DEADLINE_S)
         except HTTPError as error:
             response = error
         with response:

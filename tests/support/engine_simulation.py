@@ -137,10 +137,10 @@ class Episode:
         self.longest_prompt = max(1, longest // rng.randint(1, 3))
         self.tenants = "abc"[: rng.randint(1, 3)]
         self.namespaces = rng.choice([[""], ["", "namespace"]])
-        moves = [self.export, self.import_, self.refresh]
+        moves = [self.export, self.import_, self.refresh, self.forget]
         self.events = rng.choices(
             [None, self.arrive, self.burst, self.abort, self.spoil, *moves],
-            [1, rng.choice([0.1, 0.2, 0.5]), *rng.choices([0, 0.01, 0.05], k=6)],
+            [1, rng.choice([0.1, 0.2, 0.5]), *rng.choices([0, 0.01, 0.05], k=7)],
             k=TRAFFIC_TICKS,
         )
         self.histories = deque([[1]], maxlen=4)  # recent prompts with their answers
@@ -337,6 +337,7 @@ class Episode:
             "tenant": rng.choice(self.tenants),
             "namespace": rng.choice(self.namespaces),
             "outlook": self.draw_outlook(),
+            "priority": rng.choice([0, 0, 0, -1, 1]),
         }
         request = Request(**fields)
         answer, reason = expected_answer(request, limits)
@@ -349,7 +350,9 @@ class Episode:
             request, answer = Request(**fields, output=tuple(tokens[:done])), answer[done:]
             self.seen["resumed requests"] += 1
         elif request.params.prompt_logprobs is not None:
-            scores.append(expected_prompt_logprobs(request))
+            known = rng.choice([0, rng.randrange(max(len(prompt) - 1, 1))])
+            scores.append(expected_prompt_logprobs(request)[known:])
+            request = Request(**fields, known_scores=known)
             self.seen["scored prompts"] += 1
         self.open[request.id] = request, deque(answer), reason, scores
         self.scheduler.add(request)
@@ -368,6 +371,20 @@ class Episode:
 
     def spoil(self):
         self.runner.next_failure = self.rng.choice(["launch", "wait", "row"])
+
+    def forget(self):
+        kv, namespace = self.engine.kv, self.rng.choice(self.namespaces)
+        chains = [
+            TokenChain(it, kv.block_size, name) for it in self.histories for name in self.namespaces
+        ]
+        before, is_whole = list(map(kv.match, chains)), kv.forget(namespace.__eq__)
+        for chain, blocks in zip(chains, before, strict=True):
+            if chain.namespace != namespace:
+                assert kv.match(chain) == blocks, "another namespace has lost blocks"
+            elif is_whole:
+                assert kv.match(chain) == 0, "a forgotten prefix is still there"
+                self.seen["forgotten prefixes"] += blocks > 0
+        audit(self.engine)
 
     def draw_chain(self):
         return TokenChain(

@@ -23,7 +23,16 @@ def build_engine(model, **settings):
 
 
 def make_request(
-    prompt, *, seed=0, choice=0, tenant="", namespace="", output=(), outlook=None, **params
+    prompt,
+    *,
+    seed=0,
+    choice=0,
+    tenant="",
+    namespace="",
+    output=(),
+    outlook=None,
+    priority=0,
+    **params,
 ):
     """A greedy request that ignores end tokens, unless `params` say otherwise."""
     return Request(
@@ -36,6 +45,7 @@ def make_request(
         namespace=namespace,
         output=tuple(output),
         outlook=outlook,
+        priority=priority,
     )
 
 

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from tests.support.api import user
 from tests.support.engines import assert_clean
 from tests.support.models import SMOL
-from warmkv import LLM, SamplingParams
+from warmkv import LLM, SamplingParams, StructuredOutputsParams
 from warmkv.engine.errors import RequestError, StartupError
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8)
@@ -117,3 +117,28 @@ def test_a_token_that_arrives_with_the_one_that_ends_a_stop_string_is_dropped(ll
     monkeypatch.setattr(llm._engine, "step", two_steps)
     params = SamplingParams(temperature=0, stop=whole.text[:2])
     assert llm.generate("One, two, three,", params)[0].outputs[0].finish_reason == "stop"
+
+
+def test_structured_outputs_are_enforced_and_what_cannot_be_is_checked(llm):
+    def answer(**form):
+        params = SamplingParams(temperature=0, structured_outputs=StructuredOutputsParams(**form))
+        return llm.chat(QUESTION, params)[0].outputs[0]
+
+    assert answer(choice=["Lyon", "Nice"]).text in ("Lyon", "Nice")
+    twice = answer(json={"const": [1, 1], "uniqueItems": True})
+    assert twice.finish_reason == "error"
+    assert "uniqueItems" in twice.stop_reason
+    with pytest.raises(RequestError, match="unclosed character class"):
+        answer(regex="[a")
+
+
+def test_a_shared_context_is_scored_once_with_the_same_bits(llm):
+    prompts = [[*range(500, 540), last] for last in (7, 8)]
+    params = SamplingParams(max_tokens=1, prompt_logprobs=1)
+    _, shared = llm.generate(prompts, params)
+    [alone] = llm.generate(prompts[1], SamplingParams(max_tokens=1, prompt_logprobs=0))
+    assert (shared.num_cached_tokens, alone.num_cached_tokens) == (32, 0)
+    for token, one, other in zip(
+        prompts[1], shared.prompt_logprobs, alone.prompt_logprobs, strict=True
+    ):
+        assert (one and one[token].logprob) == (other and other[token].logprob)

@@ -10,10 +10,11 @@ from transformers import AutoTokenizer
 
 from tests.support.chat_model import END, save_chat_model
 from tests.support.models import edit_config
+from tests.support.replies import parse_pieces, reply_grammar
 from warmkv.engine.frontend import reply_formats as formats
 from warmkv.engine.frontend.answer import Answer
 from warmkv.engine.frontend.chat_template import ChatTemplate
-from warmkv.engine.frontend.reply_grammar import Calls, reply_grammar
+from warmkv.engine.frontend.reply_grammar import Calls
 from warmkv.engine.frontend.reply_parser import ReplyParser
 from warmkv.engine.frontend.tokenizer import MARKER, Tokenizer
 from warmkv.engine.models.config import read_spec
@@ -87,13 +88,7 @@ def parse(pieces, form, **options):
     parser = ReplyParser(
         **{"thoughts": thoughts_of(form), "tools": TOOLS} | options, tool_format=form
     )
-    reasoning, content, calls = "", "", {}
-    for index, piece in enumerate(pieces, 1):
-        delta = parser.feed(piece, is_last=index == len(pieces))
-        reasoning, content = reasoning + delta.reasoning, content + delta.content
-        for call in delta.calls:
-            calls.setdefault(call.index, [call.name, ""])[1] += call.arguments
-    return reasoning, content, [tuple(call) for call in calls.values()]
+    return parse_pieces(parser, pieces)
 
 
 def expected_calls(form):
@@ -114,6 +109,10 @@ def tokenizer(request, tmp_path_factory):
         pretrained.save_pretrained(folder)
         edit_config(folder, vocab_size=len(pretrained))
     return Tokenizer(read_spec(EngineSettings(model=str(folder))))
+
+
+def template_of(tokenizer, source):
+    return ChatTemplate(tokenizer, EngineSettings(chat_template=source))
 
 
 def accepts(tokenizer, grammar, text):
@@ -140,6 +139,24 @@ def test_calls_are_parsed_from_tokens_and_are_what_the_grammar_allows(tokenizer,
         assert not accepts(tokenizer, grammar, text.replace(right, wrong))
     single = reply_grammar(tokenizer, None, Calls(form, TOOLS, False), "optional", thoughts)
     assert accepts(tokenizer, single, text) == (form.separator is None)
+
+
+@each_format
+def test_a_free_answer_is_any_text_but_its_calls_fit_their_schemas(tokenizer, form):
+    thoughts = thoughts_of(form)
+    calls = Calls(form, TOOLS, True)
+    grammar = reply_grammar(tokenizer, None, calls, "optional", thoughts, is_free=True)
+    thought = ANALYSIS if thoughts.is_channel else "<think>Hm.</think>"
+    for start in ("", thought):
+        for text in ("", "Plain\n<b>text</b>", '{"name": "Ada"}', "wx is a tool"):
+            assert accepts(tokenizer, grammar, start + thoughts.answer_opener + text)
+        lead = "Let me look.\n" if form.opener and not thoughts.is_channel else ""
+        assert accepts(tokenizer, grammar, start + WRITTEN[form])
+        assert accepts(tokenizer, grammar, start + lead + WRITTEN[form])
+        for right, wrong in [("3", "3.5"), ("days", "nights")]:
+            assert not accepts(
+                tokenizer, grammar, start + lead + WRITTEN[form].replace(right, wrong)
+            )
 
 
 @each_format
@@ -233,13 +250,17 @@ CALLS = "{% for c in m.tool_calls %}({{ c.id }} {{ c.function.name }}){% endfor 
         ),
         ("[TOOL_CALLS] [ARGS]", CALLS, r"[assistant](ID wx)[toolID]4"),
         ("<|observation|> metadata", "", '[assistantwx]{"a": 1}[observationcall_1]4'),
-        ("<|channel|>analysis to=functions.", CALLS, "[assistant](call_1 wx)[toolcall_1]4"),
+        (
+            "<|channel|>analysis <|channel|>commentary functions.",
+            CALLS,
+            "[assistant](call_1 wx)[toolcall_1]4",
+        ),
     ],
 )
 def test_a_call_and_its_result_reach_each_template_as_it_wants_them(
     tokenizer, signs, calls, expected
 ):
-    template = ChatTemplate(tokenizer, f"{{# {signs} #}}{TURNS}{calls}{{% endfor %}}")
+    template = template_of(tokenizer, f"{{# {signs} #}}{TURNS}{calls}{{% endfor %}}")
     call = {"id": "call_1", "function": {"name": "wx", "arguments": '{"a": 1}'}}
     answer = {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": [call]}
     prompt = template.render([answer, {"role": "tool", "tool_call_id": "call_1", "content": "4"}])

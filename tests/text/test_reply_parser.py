@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support.replies import parse_pieces
 from warmkv.engine.frontend.reply_formats import HERMES, LLAMA3
 from warmkv.engine.frontend.reply_parser import ReplyParser
 
@@ -16,13 +17,7 @@ FRAGMENTS = [
 
 def parse(pieces, **options):
     parser = ReplyParser(tools={"f": None}, **options)
-    reasoning, content, calls = "", "", {}
-    for index, piece in enumerate(pieces, 1):
-        delta = parser.feed(piece, is_last=index == len(pieces))
-        reasoning, content = reasoning + delta.reasoning, content + delta.content
-        for call in delta.calls:
-            calls.setdefault(call.index, [call.name, ""])[1] += call.arguments
-    return reasoning, content, [tuple(call) for call in calls.values()]
+    return parse_pieces(parser, pieces)
 
 
 @settings(max_examples=1500, deadline=None, derandomize=True, database=None)

@@ -45,7 +45,8 @@ def spell_out(command: str, arguments: list[str]) -> list[str]:
     def in_full(argument: str) -> str:
         name, equals, value = argument.partition("=")
         matches = [flag for flag in flags if flag.startswith(name)]
-        return matches[0] + equals + value if len(matches) == 1 else argument
+        is_own_flag = name == "--api-key"  # which keeps its released meaning for a file
+        return matches[0] + equals + value if len(matches) == 1 and not is_own_flag else argument
 
     end = arguments.index("--") if "--" in arguments else len(arguments)  # no flag follows that
     return [*map(in_full, arguments[:end]), *arguments[end:]]

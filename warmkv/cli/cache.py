@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -72,7 +73,7 @@ def _visit(model: Path, tenant: str | None, *, clear: bool) -> _Usage:
 def _files(model: Path, tenant: str | None) -> Iterator[Path]:
     """An unfinished file may be any tenant's."""
     runs, partials = folder.list_folder(model)
-    tag = "" if tenant is None else folder.tenant_tag(tenant)
+    tag = "" if tenant is None else folder.tenant_tag(unicodedata.normalize("NFC", tenant))
     return (model / name for name in (*runs, *partials) if name in partials or name.startswith(tag))
 
 

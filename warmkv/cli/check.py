@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     print(f"Weights:    {found['weights']}")
     print(f"Context:    {length:,} tokens")
-    print(f"Tool calls: {found['tool_format'] or 'not in its chat template'}")
+    print(f"Tool calls: {found['tool_format'] or 'described in the system prompt'}")
     print(f"Reasoning:  {found['reasoning_format'] or 'not in its chat template'}")
     for device in _DEVICES:
         weights, token = found[device]["weight_bytes"], found[device]["kv_bytes_per_token"]
@@ -51,15 +51,15 @@ def _inspect(settings: EngineSettings) -> dict[str, Any]:
 
     spec = read_spec(settings)
     resolve(settings, spec, "cpu")  # which refuses sizes that the kernels do not take
-    template, packing = ChatTemplate(Tokenizer(spec), settings.chat_template), spec.packing
-    parameters, form = sizes.count_parameters(spec), template.tool_format
+    template, packing = ChatTemplate(Tokenizer(spec), settings), spec.packing
+    parameters = sizes.count_parameters(spec)
     return {
         "model": settings.model,
         "parameters": parameters.total,
         "active_parameters": parameters.active,
         "weights": f"{packing.layout}, {packing.bits} bits" if packing else spec.dtype,
         "context": settings.max_model_len or spec.context_limit,
-        "tool_format": form.name if form and template.takes_tools else None,
+        "tool_format": template.tool_format.name if template.has_own_calls else None,
         "reasoning_format": template.thoughts.name if template.may_think else None,
     } | {
         device: {

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import fields
 from typing import Any, Literal, get_args, get_origin
 
-from warmkv.engine.settings import Settings, required_type
+from warmkv.engine.settings import Settings, Table, Texts, required_type
 
 
 def add_setting_flags(
@@ -13,7 +13,7 @@ def add_setting_flags(
 ) -> None:
     for declared in (it for it in fields(settings) if it.name in only or not only):
         kind, description = required_type(declared.type), declared.metadata["description"]
-        options: dict[str, Any] = {"type": kind}
+        options: dict[str, Any] = {"type": str if kind in (Texts, Table) else kind}
         if kind is bool:
             options = {"action": argparse.BooleanOptionalAction}
         elif get_origin(kind) is Literal:

@@ -34,7 +34,8 @@ def main(arguments: list[str] | None = None) -> int:
             module = importlib.import_module(f"warmkv.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-            arguments = [name, *spell_out(name, arguments[1:])]
+            respell = getattr(module, "respell", list)
+            arguments = [name, *respell(spell_out(name, arguments[1:]))]
     parsed = parser.parse_args(arguments)
     try:
         parsed.run(parsed)

@@ -11,10 +11,13 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 import psutil
 
+from warmkv.cli import vllm_flags
 from warmkv.cli.flags import add_setting_flags, given_settings
 from warmkv.cli.serve_config import ServeConfig
 from warmkv.deployments.api.keys import ApiKeys
@@ -46,21 +49,40 @@ _PRIVATE_CLUSTER = {
 }
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
+respell = vllm_flags.respell
+
+
+class _Names(argparse.Action):
+    def __call__(self, parser: Any, arguments: Any, names: Any, flag: str | None = None) -> None:
+        arguments.served_model_name, *aliases = names
+        if aliases:
+            arguments.model_aliases = aliases
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, help="A Serve config, which other flags override.")
     parser.add_argument("--host", help="Where to listen. Default: 127.0.0.1.")
     parser.add_argument("--port", type=int, help="Default: 8000.")
-    add_setting_flags(parser, ServerSettings)
+    parser.add_argument(
+        "--served-model-name",
+        nargs="+",
+        action=_Names,
+        default=argparse.SUPPRESS,
+        metavar="NAME",
+        help="The names by which clients ask for the model. Default: the value of --model.",
+    )
+    others = [it.name for it in fields(ServerSettings) if it.name != "served_model_name"]
+    add_setting_flags(parser, ServerSettings, only=others)
+    vllm_flags.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     config = ServeConfig.read(arguments.config) if arguments.config else ServeConfig()
     (app,), http = config.applications, config.http_options
-    settings = ServerSettings.parse(app.args | given_settings(arguments, ServerSettings))
+    os.environ |= config.controller_options.runtime_env.env_vars | app.runtime_env.env_vars
+    settings = parse_settings(arguments, app.args)
     host = http.host if arguments.host is None else arguments.host
     port = http.port if arguments.port is None else arguments.port
-    os.environ |= config.controller_options.runtime_env.env_vars | app.runtime_env.env_vars
     ApiKeys.load(settings)  # so that a bad file is reported at once
     _check_address(host, port)
     for name, value in (RAY_ENVIRONMENT | _PRIVATE_CLUSTER).items():
@@ -75,6 +97,14 @@ def run(arguments: argparse.Namespace) -> None:
             threading.Event().wait()
         except KeyboardInterrupt:
             _drain(app.name, has_store=settings.kv_store_dir is not None)
+
+
+def parse_settings(arguments: argparse.Namespace, configured: dict[str, Any]) -> ServerSettings:
+    given = given_settings(arguments, ServerSettings)
+    has_keys_file = "api_keys_file" in configured | given
+    return ServerSettings.parse(
+        configured | vllm_flags.settings_from(arguments, has_keys_file) | given
+    )
 
 
 def _check_address(host: str, port: int) -> None:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from warmkv.kernels.cpu.integer.dense import Rounding, choose_input_scales, round_weights
 from warmkv.kernels.cpu.integer.layout import CHUNK, LEAST_GROUP, QUAD, Panels
-from warmkv.kernels.cpu.integer.small_floats import recode_e2m1, recode_e4m3
+from warmkv.kernels.cpu.integer.small_floats import E2M1_ZERO, recode_e2m1, recode_e4m3
 from warmkv.kernels.cpu.memory import Arena, round_up
 from warmkv.kernels.cpu.panels import STREAMS, output_order, pack_bias, pack_columns, slices
 from warmkv.kernels.cpu.program import E2M1, INT12, SHIFTED8, UINT4, Call
@@ -48,11 +48,11 @@ def pack_quantized(
         (codes, scales, input_scales), storage = recode_e2m1(codes, scales), E2M1
 
     values = _take_values(arena, len(order) // LANES, depth, weight.bits)
-    padding = (0, depth - inputs)
+    # The activations beside the padding may be anything.
+    padding, zero_code = (0, depth - inputs), E2M1_ZERO if weight.encoding == "e2m1" else 0
     for out, rows in slices(values, order):
-        words = _words(
-            functional.pad(codes.index_select(0, rows), padding), weight.bits, activations
-        )
+        padded = functional.pad(codes.index_select(0, rows), padding, value=zero_code)
+        words = _words(padded, weight.bits, activations)
         # From [outputs, quads, vectors].
         by_stream = words.view(-1, LANES, words.shape[1] // STREAMS, STREAMS, words.shape[2])
         out.unflatten(2, (-1, words.shape[2])).copy_(by_stream.permute(3, 0, 2, 4, 1))

@@ -15,6 +15,8 @@ from torch.nn import functional
 from warmkv.kernels.cpu.integer.dense import choose_input_scales
 from warmkv.kernels.cpu.program import E4M3
 
+E2M1_ZERO = 7
+
 _TOP_EXPONENT = 11  # a group's greatest weight comes just under 2 to this power
 _SLICE_ELEMENTS = 2**20
 _E2M1_RANKS = torch.tensor([*range(7, 15), *range(7, -1, -1)], dtype=torch.uint8)

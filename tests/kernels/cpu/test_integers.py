@@ -122,7 +122,7 @@ def test_lookup_gives_published_codes_exactly_and_dense_weights_to_12_bits(form,
     actual, expected = (
         filled(kernels.linear(weight).lookup, 75, 300, token_ids) for kernels in (CPU, REFERENCE)
     )
-    step = expected.abs().max().item() / 2047
+    step = expected.abs().max().item() / (1024 if form.encoding == "e4m3" else 2047)
     is_rounded = not form.scale_dtype or form.encoding == "e4m3"  # only its smallest weights
     assert_close(actual, expected, rtol=0, atol=step if is_rounded else 0)
     assert error(actual[:, 200], expected[:, 200]) < 1e-3

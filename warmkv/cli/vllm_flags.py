@@ -1,0 +1,259 @@
+"""Lets a command line that was written for `vllm serve` start this server.
+
+Each of vLLM's flags is translated, or has no effect and says so, or is refused with the reason.
+"""
+
+import argparse
+import json
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from warmkv.deployments.api.settings import API_KEYS_VARIABLE, PLAIN_KEYS_VARIABLE
+from warmkv.engine.errors import StartupError
+
+_AUTOMATIC = "the formats of tool calls and reasoning follow from the chat template"
+_LOGS = "each request logs one line, without its text"
+_TEXT_ONLY = "this server loads only a checkpoint's language model"
+_ONE_GPU = "a model runs on one GPU. For more GPUs, use --data-parallel-size or --max-replicas"
+
+_NO_EFFECT_SWITCHES = {
+    "trust-remote-code": "no checkpoint's code is ever run",
+    "enable-auto-tool-choice": "tool calls are always parsed",
+    "enable-reasoning": "reasoning is always parsed",
+    "enable-chunked-prefill": "long prompts are always computed in chunks",
+    "enable-prompt-tokens-details": "usage always has cached_tokens",
+    "enforce-eager": "a GPU's decode steps are always CUDA graphs",
+    "async-scheduling": "a GPU's steps always overlap",
+    "disable-custom-all-reduce": "replicas share no computation",
+    "language-model-only": _TEXT_ONLY,
+    "disable-log-requests": _LOGS,
+    "enable-log-requests": _LOGS,
+    "disable-log-stats": _LOGS,
+    "disable-uvicorn-access-log": _LOGS,
+}
+_NO_EFFECT = {
+    "tool-call-parser": _AUTOMATIC,
+    "reasoning-parser": _AUTOMATIC,
+    "chat-template-content-format": "a template always gets a message's content as text",
+    "seed": "a request's own seed decides its answer",
+    "swap-space": "a preempted request is recomputed. For KV beyond the pool, see --kv-store-dir",
+    "scheduling-policy": "a request's priority always counts, within its tenant",
+    "max-logprobs": "the limit is always 20",
+    "guided-decoding-backend": "grammars are always llguidance's",
+    "structured-outputs-config": "grammars are always llguidance's",
+    "prefix-caching-hash-algo": "a hit is proved by its tokens, not by its hash",
+    "distributed-executor-backend": "replicas are always Ray's",
+    "compilation-config": "torch.compile is not used",
+    "limit-mm-per-prompt": _TEXT_ONLY,
+    "uvicorn-log-level": _LOGS,
+    "max-log-len": _LOGS,
+    "allowed-methods": "an allowed origin may use every method",
+    "allowed-headers": "an allowed origin may send every header",
+}
+_ONLY = {  # the values that ask for what this server does, and why there are no others
+    "tensor-parallel-size": (("1",), _ONE_GPU),
+    "pipeline-parallel-size": (("1",), _ONE_GPU),
+    "cpu-offload-gb": (("0",), "a model's weights must fit on its device"),
+    "load-format": (("auto", "safetensors"), "only safetensors files are read"),
+    "config-format": (("auto", "hf"), "only config.json is read"),
+    "tokenizer-mode": (("auto", "hf"), "only tokenizer.json is read"),
+    "generation-config": (("auto",), "defaults always come from generation_config.json"),
+    "runner": (("auto", "generate"), "this server only generates"),
+    "task": (("auto", "generate"), "this server only generates"),
+}
+_REFUSED = {
+    "tokenizer": "the tokenizer is always the model's own",
+    "hf-overrides": "copy the model's folder and edit its config.json",
+    "rope-scaling": "copy the model's folder and add rope_scaling to its config.json",
+    "override-generation-config": "copy the model's folder and edit its generation_config.json",
+    "enable-lora": "adapters are not supported. Merge one into its model",
+    "lora-modules": "adapters are not supported. Merge one into its model",
+    "enable-expert-parallel": _ONE_GPU,
+    "enable-sleep-mode": "use --min-replicas 0, which frees a GPU when it is idle",
+    "kv-transfer-config": "replicas exchange KV by themselves. See also --kv-store-dir",
+    "no-enable-chunked-prefill": "long prompts are always computed in chunks",
+    "ssl-keyfile": "put a proxy that speaks TLS in front",
+    "ssl-certfile": "put a proxy that speaks TLS in front",
+    "uds": "Ray's proxy listens on a TCP port",
+}
+_TRANSLATED = (
+    "data-parallel-size",
+    "api-server-count",
+    "download-dir",
+    "hf-token",
+    "speculative-config",
+)
+_SHORT = {
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-q": "--quantization",
+}
+_FROM_CHECKPOINT = (
+    "awq",
+    "awq_marlin",
+    "gptq",
+    "gptq_marlin",
+    "fp8",
+    "compressed-tensors",
+    "mxfp4",
+)
+_LENGTHS = ("--max-model-len", "--max-num-batched-tokens")
+_FACTORS = {"k": 1000, "m": 1000**2, "K": 1024, "M": 1024**2}
+_PREFIX = "vllm_"  # of the parsed flags' attributes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("vllm_model", nargs="?", metavar="MODEL", help="The same as --model.")
+    parser.add_argument(
+        "--api-key", nargs="+", action="extend", metavar="KEY", help="Keys that clients must send."
+    )
+
+    def add(name: str, **options: Any) -> None:
+        hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+        parser.add_argument(f"--{name}", dest=_PREFIX + name, **hidden, **options)
+
+    for name in _NO_EFFECT_SWITCHES:
+        add(name, action=argparse.BooleanOptionalAction)
+    for name in (*_NO_EFFECT, *_ONLY, *_TRANSLATED):
+        add(name)
+    for name in _REFUSED:
+        if not name.startswith("no-"):
+            add(name, nargs="*")
+
+
+def respell(arguments: list[str]) -> list[str]:
+    """vLLM's other spellings of our flags, and its other values for them."""
+    words: list[str] = []
+    for argument in arguments:
+        name, equals, value = argument.partition("=")
+        name = name.replace("_", "-") if name.startswith("--") else _SHORT.get(name, name)
+        is_split = equals and name in (*_VALUES, *_LENGTHS)
+        words += [name, value] if is_split else [name + equals + value]
+    respelled: list[str] = []
+    for word in words:
+        flag = respelled[-1] if respelled else ""
+        if flag in _VALUES or flag in _LENGTHS:
+            respelled[-1:] = _VALUES.get(flag, _length)(flag, word)
+        else:
+            respelled.append(word)
+    return respelled
+
+
+def settings_from(arguments: argparse.Namespace, has_keys_file: bool) -> dict[str, Any]:
+    """Also sets the environment's variables for those flags that are not settings."""
+    flags = vars(arguments).items()
+    given = {name.removeprefix(_PREFIX): it for name, it in flags if name.startswith(_PREFIX)}
+    if given.get("enable-chunked-prefill") is False:
+        given["no-enable-chunked-prefill"] = True
+    for name, value in given.items():
+        if name in _REFUSED:
+            raise StartupError(f"--{name} is not supported: {_REFUSED[name]}.")
+        if name in _ONLY and value not in _ONLY[name][0]:
+            raise StartupError(f"--{name} {value} is not supported: {_ONLY[name][1]}.")
+    for name, reason in (_NO_EFFECT_SWITCHES | _NO_EFFECT).items():
+        if name in given:
+            _notice(f"--{name} has no effect: {reason}.")
+
+    settings = _keys(arguments.api_key or [], has_keys_file)
+    if given["model"] is not None:
+        if getattr(arguments, "model", given["model"]) != given["model"]:
+            raise StartupError("The model is given twice: by itself, and with --model.")
+        settings["model"] = given["model"]
+    if "data-parallel-size" in given:
+        settings["min_replicas"] = settings["max_replicas"] = _count(given, "data-parallel-size")
+    if "api-server-count" in given:
+        settings["ingress_replicas"] = _count(given, "api-server-count")
+    if "speculative-config" in given:
+        settings |= _speculation(given["speculative-config"])
+    for name, variable in (("download-dir", "HF_HUB_CACHE"), ("hf-token", "HF_TOKEN")):
+        if name in given:
+            os.environ[variable] = given[name]
+    return settings
+
+
+def _notice(message: str) -> None:
+    print(f"warmkv: {message}", file=sys.stderr)
+
+
+def _count(given: dict[str, Any], name: str) -> int:
+    if not (given[name].isdecimal() and int(given[name])):
+        raise StartupError(f"--{name} must be a whole number of at least 1.")
+    return int(given[name])
+
+
+def _keys(keys: list[str], has_keys_file: bool) -> dict[str, Any]:
+    """Release 0.1.0 took --api-key for an abbreviation of --api-keys-file."""
+    if len(keys) == 1 and os.path.exists(os.path.expanduser(keys[0])):  # noqa: PTH110, PTH111 - a key may be no valid path
+        _notice("--api-key names a file, which is read as --api-keys-file. Use that flag for it.")
+        return {"api_keys_file": keys[0]}
+    if any(key.startswith(("./", "../", "~/")) or _is_in_a_folder(key) for key in keys):
+        raise StartupError("--api-key looks like a path, but there is no such file.")
+    if any(key.split() != [key] for key in keys):
+        raise StartupError("--api-key is empty, or has a space in it.")
+    has_others = has_keys_file or {API_KEYS_VARIABLE, PLAIN_KEYS_VARIABLE} & os.environ.keys()
+    if not (keys or has_others) and (keys := os.environ.get("VLLM_API_KEY", "").split()):
+        _notice("Clients must send the key in VLLM_API_KEY.")
+    if keys:
+        os.environ[PLAIN_KEYS_VARIABLE] = " ".join(keys)
+    return {}
+
+
+def _is_in_a_folder(key: str) -> bool:
+    return key.count("/") > key.startswith("/") and os.path.isdir(Path(key).parent)  # noqa: PTH112
+
+
+def _speculation(text: str) -> dict[str, Any]:
+    try:
+        config = dict(json.loads(text))
+    except (ValueError, TypeError):
+        raise StartupError("--speculative-config must be a JSON object.") from None
+    method = config.get("method") or ("draft_model" if config.get("model") else "")
+    if method not in ("ngram", "suffix", "draft_model"):
+        raise StartupError(
+            f"--speculative-config with the method {method!r} is not supported: drafts come from "
+            "the text so far, or from --draft-model."
+        )
+    _notice("--speculative-config turns speculation on. The length of drafts adapts by itself.")
+    draft = {"draft_model": config.get("model")} if method == "draft_model" else {}
+    return {"enable_speculation": True, **draft}
+
+
+def _length(flag: str, value: str) -> list[str]:
+    if value in ("-1", "auto"):
+        return []
+    if scaled := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kmKM])", value):
+        value = str(int(float(scaled[1]) * _FACTORS[scaled[2]]))
+    return [flag, value]
+
+
+def _dtype(flag: str, value: str) -> list[str]:
+    if value in ("float", "float32"):
+        _notice("--dtype float32 applies on a CPU only. A GPU computes in 16 bits.")
+        return ["--compute-dtype", "float32"]
+    return [flag, "float16" if value == "half" else value]
+
+
+def _kv_cache_dtype(flag: str, value: str) -> list[str]:
+    if value.startswith("fp8"):
+        _notice(f"{flag} {value} is taken as int8, with a scale for each token and head.")
+        return [flag, "int8"]
+    return [flag, "auto" if value == "bfloat16" else value]
+
+
+def _quantization(flag: str, value: str) -> list[str]:
+    if value in _FROM_CHECKPOINT:
+        _notice(f"{flag} {value} has no effect: a checkpoint's format is read from its config.")
+        return []
+    return [flag, value]
+
+
+_VALUES: dict[str, Callable[[str, str], list[str]]] = {
+    "--dtype": _dtype,
+    "--kv-cache-dtype": _kv_cache_dtype,
+    "--quantization": _quantization,
+}

@@ -1,5 +1,5 @@
 # serve run configs/serve/agents.yaml
-# A small model that calls tools, and a context that holds an agent's growing history.
+# A small model that calls tools, with a context of 32,768 tokens.
 
 http_options:
   host: 127.0.0.1  # set API keys before you widen this

@@ -243,11 +243,10 @@ def test_replicas_take_one_gpu_each_where_there_are_gpus(deployer):
 
 
 def test_a_stored_response_and_a_reset_reach_across_ingresses_and_replicas(server):
+    client = server.client()
+
     def ask(**fields):
-        # A new connection each time, so that the requests spread over the ingresses.
-        return openai.OpenAI(base_url=server.client.base_url, api_key="none").responses.create(
-            model="tiny", input="Go on.", max_output_tokens=20, **fields
-        )
+        return client.responses.create(model="tiny", input="Go on.", max_output_tokens=20, **fields)
 
     def found_by_each():
         return [it.get("fleet.responses.events")["found"] for it in ingresses()]
@@ -256,7 +255,7 @@ def test_a_stored_response_and_a_reset_reach_across_ingresses_and_replicas(serve
     wait_until(
         lambda: ask(previous_response_id=first.id) and all(found_by_each()), "both have read"
     )
-    assert server.client.responses.retrieve(first.id) == first
-    url = str(server.client.base_url).removesuffix("v1/") + "reset_prefix_cache"
-    wait_until(lambda: server.client.post(url, cast_to=object)["success"], "nothing is in use")
+    assert client.responses.retrieve(first.id) == first
+    url = f"{server.url}/reset_prefix_cache"
+    wait_until(lambda: client.post(url, cast_to=object)["success"], "nothing is in use")
     assert ask(previous_response_id=first.id).usage.input_tokens_details.cached_tokens == 0

@@ -1,8 +1,11 @@
 """Reads tensors from safetensors files, and checks each against what its reader expects."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,29 +14,41 @@ from torch import Tensor
 from warmkv.engine.errors import StartupError
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "U8": torch.uint8,
+}
 _SLICE_ELEMENTS = 2**18
 # In a multimodal checkpoint, as transformers 4 and 5 name them.
 _LANGUAGE_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 _OTHER_PARTS = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
+class _Place(NamedTuple):
+    path: Path
+    start: int  # in bytes, from the file's beginning
+    end: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
 class TensorFiles:
+    """Reads each header once. A quantized mixture of experts has 70,000 tensors in one file, and
+    `safe_open` would parse all their entries for each mapping.
+    """
+
     def __init__(self, paths: Sequence[Path], *, is_multimodal: bool = False) -> None:
-        self._places: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name there
-        for path in paths:
-            try:
-                with safe_open(path, "pt") as file:
-                    stored = file.keys()
-            except (OSError, SafetensorError) as error:
-                raise StartupError(
-                    f"{path} is damaged or is no safetensors file ({error}). Download it again; "
-                    "in a git clone, run `git lfs pull`."
-                ) from error
-            for name in stored:
-                if not is_multimodal:
-                    self._places[name] = path, name
-                elif not _OTHER_PARTS.match(name):
-                    self._places[_LANGUAGE_MODEL.sub("", name)] = path, name
+        self._places: dict[str, _Place] = {}
+        for name, place in chain.from_iterable(map(_read_header, paths)):
+            if not is_multimodal:
+                self._places[name] = place
+            elif not _OTHER_PARTS.match(name):
+                self._places[_LANGUAGE_MODEL.sub("", name)] = place
         self.unread = set(self._places)
 
     def __contains__(self, name: str) -> bool:
@@ -49,18 +64,38 @@ class TensorFiles:
         if name not in self._places:
             raise StartupError(f"The checkpoint has no tensor {name!r}, which its config implies.")
         self.unread.discard(name)
-        path, stored_name = self._places[name]
-        with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(stored_name)
-        if shape is not None and tensor.shape != shape:
+        place = self._places[name]
+        if shape is not None and place.shape != shape:
             raise StartupError(
-                f"Tensor {name!r} has shape {tuple(tensor.shape)}, but the config implies {shape}."
+                f"Tensor {name!r} has shape {place.shape}, but the config implies {shape}."
             )
-        if tensor.dtype not in dtypes:
+        dtype = _DTYPES.get(place.dtype)
+        if dtype is None or dtype not in dtypes:
             raise StartupError(
-                f"Tensor {name!r} is {tensor.dtype}, not {' or '.join(map(str, dtypes))}."
+                f"Tensor {name!r} is {dtype or place.dtype}, not {' or '.join(map(str, dtypes))}."
             )
-        return tensor
+        mapping = torch.from_file(str(place.path), shared=False, size=place.end, dtype=torch.uint8)
+        content = mapping[place.start :]
+        if place.start % dtype.itemsize:  # early exporters did not pad the header
+            content = content.clone()
+        return content.view(dtype).view(place.shape)
+
+
+def _read_header(path: Path) -> Iterator[tuple[str, _Place]]:
+    try:
+        # The library checks the header, and that each tensor has the bytes that its shape needs.
+        with safe_open(path, "pt"), path.open("rb") as file:
+            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            base = file.tell()
+    except (OSError, SafetensorError) as error:
+        raise StartupError(
+            f"{path} is damaged or is no safetensors file ({error}). Download it again; "
+            "in a git clone, run `git lfs pull`."
+        ) from error
+    entries.pop("__metadata__", None)
+    for name, entry in entries.items():
+        start, end = entry["data_offsets"]
+        yield name, _Place(path, base + start, base + end, entry["dtype"], tuple(entry["shape"]))
 
 
 def in_slices(read: Callable[[], Tensor]) -> Iterator[Tensor]:

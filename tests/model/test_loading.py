@@ -1,18 +1,22 @@
 """Loading shows progress and needs little more memory than the weights. `-s` prints the peaks."""
 
 import io
+import json
 import logging
 import pickle
 import subprocess
 import sys
+import time
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.kernels import needs_integers
 from tests.support.logits import load_decoder, open_weights
 from tests.support.models import SMOL, TINY_AWQ, edit_config
 from warmkv.engine.models import loader
+from warmkv.engine.models.tensor_files import TensorFiles
 from warmkv.kernels.cpu.arithmetic import Arithmetic, fastest
 
 FASTEST = fastest()
@@ -83,6 +87,26 @@ def test_4_bit_weights_stay_4_bit_in_memory_even_while_they_load(tmp_path):
     edit_config(tmp_path, remove=["layer_types"], num_hidden_layers=layers, **sizes, **heads)
     held_bytes = sum(tensor.nbytes for tensor in grown.values())
     assert 0.95 < peak_over(held_bytes, open_weights(tmp_path)[0]) < 1.3
+
+
+def test_a_tensor_is_read_as_fast_from_a_file_that_has_very_many(tmp_path):
+    def cpu_s(count):
+        path = tmp_path / f"{count}.safetensors"
+        save_file({str(it): torch.ones(2) for it in range(count)}, path)
+        files, start = TensorFiles([path]), time.thread_time()
+        for _ in range(1000):
+            files.read("0", (2,))
+        return time.thread_time() - start
+
+    assert cpu_s(5000) < 10 * cpu_s(1)
+
+
+def test_tensors_behind_an_unpadded_header_are_read(tmp_path):
+    path, values = tmp_path / "model.safetensors", torch.arange(6.0).view(2, 3)
+    entries = {"a": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]}}
+    header = json.dumps(entries).encode().ljust(101)
+    path.write_bytes(len(header).to_bytes(8, "little") + header + values.numpy().tobytes())
+    assert torch.equal(TensorFiles([path]).read("a", (2, 3)), values)
 
 
 def test_a_terminal_gets_a_progress_bar(llama, monkeypatch):

@@ -38,7 +38,7 @@ _OPTIONS: dict[str, tuple[Any, ...]] = {
     "partial_rotary_factor": (None, 1),
 }
 _LAYER_TYPES = ("full_attention", "sliding_attention")
-_INHERITED = ("dtype", "torch_dtype", "eos_token_id", "quantization_config")
+_INHERITED = ("eos_token_id", "quantization_config")
 _SIZES = (
     "vocab_size",
     "max_position_embeddings",
@@ -82,6 +82,8 @@ def _read(checkpoint: Checkpoint, max_length: int | None) -> ModelSpec:
         return _describe(checkpoint, path, max_length)
     except StartupError:
         raise
+    except KeyError as error:
+        raise StartupError(f"{path} lacks an entry: {error}") from error
     except Exception as error:  # a malformed value can raise almost anything in transformers
         raise StartupError(f"{path} is not valid: {' '.join(str(error).split())}") from error
 
@@ -91,17 +93,15 @@ def _describe(checkpoint: Checkpoint, path: Path, max_length: int | None) -> Mod
     written = _language_model(whole)
     family = _family(written)
     _check_options(written, family)
-    if written["model_type"] == "mistral" and written.get("layer_types"):
-        written["model_type"] = "ministral"  # as `AutoConfig.from_pretrained` does
     # transformers fills in each family's defaults and brings old spellings up to date.
-    config = AutoConfig.for_model(**written)
+    config = AutoConfig.for_model(**family.modernize(written))
     head_size = _head_size(config)
     rope, windowed_rope = (
         _rope(config, family, kind, head_size, max_length) for kind in _LAYER_TYPES
     )
     spec = ModelSpec(
         checkpoint=checkpoint,
-        dtype=str(config.dtype or "float32").removeprefix("torch."),
+        dtype=_dtype(config, family),
         vocab_size=config.vocab_size,
         context_limit=rope.context_limit,
         end_tokens=_end_tokens(config, path.parent),
@@ -121,12 +121,18 @@ def _describe(checkpoint: Checkpoint, path: Path, max_length: int | None) -> Mod
         windowed_rope=windowed_rope.rope,
     )
     spec = replace(spec, **family.describe(config))
+    _check_packing(spec)
+    return spec
+
+
+def _check_packing(spec: ModelSpec) -> None:
     if spec.experts and spec.packing and spec.packing.reorders_inputs:
         raise StartupError(
             "The model's experts are quantized with activation order (desc_act or actorder), "
             "which is supported in dense models only."
         )
-    return spec
+    if spec.packing and spec.packing.layout == "mxfp4" and not spec.interleaves_gate_up:
+        raise StartupError("The model's weights are in MXFP4, which is supported in gpt-oss only.")
 
 
 def _language_model(whole: dict[str, Any]) -> dict[str, Any]:
@@ -135,9 +141,14 @@ def _language_model(whole: dict[str, Any]) -> dict[str, Any]:
         return whole
     architecture, usual_type = WRAPPERS[whole["model_type"]]
     require(whole, {"architectures": (None, [architecture])})
+    # The outer values win: a text part that was saved in full holds its class's defaults.
     inherited = {key: whole[key] for key in _INHERITED if whole.get(key) is not None}
-    text = {key: value for key, value in whole["text_config"].items() if value is not None}
-    written: dict[str, Any] = {"model_type": usual_type} | whole["text_config"] | inherited | text
+    text = whole["text_config"]
+    dtypes = (part.get(key) for part in (text, whole) for key in ("dtype", "torch_dtype"))
+    inherited["dtype"] = next(filter(None, dtypes), None)
+    written: dict[str, Any] = {"model_type": usual_type} | text | inherited
+    if written["model_type"] not in FAMILIES:
+        raise unsupported("text_config.model_type", written["model_type"], f'"{usual_type}"')
     if written["model_type"] == "gemma3_text":  # its published configs leave these to transformers
         defaults = AutoConfig.for_model("gemma3_text")
         written = {option: getattr(defaults, option) for option in _SIZES} | written
@@ -184,6 +195,12 @@ def _rope(
     return read_scaling(parameters, head_size, config.max_position_embeddings, max_length)
 
 
+def _dtype(config: PreTrainedConfig, family: Family) -> str:
+    """AWQ and GPTQ exports say float16, also for a model that was trained in bfloat16."""
+    dtype = str(config.dtype or "float32").removeprefix("torch.")
+    return "bfloat16" if dtype == "float16" and family.outgrows_float16 else dtype
+
+
 def _head_size(config: PreTrainedConfig) -> int:
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     if kv_heads < 1 or heads % kv_heads:
@@ -206,6 +223,11 @@ def _windowed_layers(config: PreTrainedConfig) -> frozenset[int]:
     window = getattr(config, "sliding_window", None)
     everywhere = "full_attention" if window is None else "sliding_attention"
     kinds = getattr(config, "layer_types", None) or [everywhere] * config.num_hidden_layers
+    if "linear_attention" in kinds:  # which transformers also makes of a config's "mamba"
+        raise StartupError(
+            "The model's layer_types include mamba or linear_attention layers, "
+            "which are not supported. Every layer must have attention."
+        )
     for kind in kinds:
         require({"layer_types": kind}, {"layer_types": _LAYER_TYPES})
     layers = frozenset(index for index, kind in enumerate(kinds) if kind == "sliding_attention")

@@ -31,7 +31,8 @@ EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 # Rotary frequencies follow from the config, and activations and KV are not quantized by the file's
 # scales. A packed head is left over where the embeddings are tied.
 _NEEDLESS = re.compile(
-    r"rotary_emb\.|\.(input_scale|[kv]_scale|kv_scale|weight_shape)$|^lm_head\.(?!bias)"
+    r"rotary_emb\.|\.((input|output|act|activation|[qkv]|kv)_scale|weight_shape)$"
+    r"|^lm_head\.(?!bias)"
 )
 
 

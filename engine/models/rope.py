@@ -64,7 +64,10 @@ def _long_rope(
     rope: Mapping[str, Any], size: int, max_positions: int, max_length: int | None
 ) -> Rope:
     original = rope[_ORIGINAL_LIMIT]
-    factors = rope["long_factor" if (max_length or max_positions) > original else "short_factor"]
+    # The KV pool has no say: replicas with pools of different sizes must rotate alike.
+    chosen = "long_factor" if (max_length or max_positions) > original else "short_factor"
+    if len(factors := rope[chosen]) != size // 2:
+        raise unsupported(f"the RoPE parameter {chosen}", factors, f"{size // 2} numbers")
     stretch = max(rope.get("factor") or max_positions / original, 1)
     amplitude = rope.get("attention_factor") or math.sqrt(1 + math.log(stretch, original))
     return Rope(rope["rope_theta"], size, tuple(1 / it for it in factors), amplitude)

@@ -57,7 +57,7 @@ class ModelSpec:
     """The defaults are Llama's."""
 
     checkpoint: Checkpoint
-    dtype: str  # the checkpoint's own: "bfloat16", "float16" or "float32"
+    dtype: str  # "bfloat16", "float16" or "float32": the checkpoint's own, unless it overflows
     vocab_size: int
     context_limit: int
     end_tokens: frozenset[int]

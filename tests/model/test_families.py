@@ -184,14 +184,31 @@ def test_a_config_as_transformers_4_wrote_it_means_the_same(tmp_path, model_type
     assert_same_logits(tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32"))
 
 
+@pytest.mark.parametrize(
+    "written",
+    [rope("yarn", **YARN), {"rope_theta": 5000.0, "rope_scaling": {"rope_type": "yarn"} | YARN}],
+    ids=["transformers 5.0", "transformers 4"],
+)
+def test_olmo_3_keeps_its_theta_and_scaling_however_its_config_was_saved(tmp_path, written):
+    by_layer_type = {
+        "full_attention": rope("yarn", **YARN)["rope_parameters"],
+        "sliding_attention": rope("default")["rope_parameters"],
+    }
+    reference = save_tiny_model(tmp_path, "olmo3", **ALTERNATE, rope_parameters=by_layer_type)
+    edit_config(tmp_path, remove=["rope_parameters"], **written)
+    assert_same_logits(tmp_path, reference)
+
+
 def test_longrope_takes_its_short_factors_where_max_model_len_allows(tmp_path):
     reference = save_tiny_model(tmp_path, "phi3", **LONG_ROPE)
     edit_config(tmp_path, auto_map={"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"})
     with torch.no_grad():
         expected = reference(TOKENS[None, :64]).logits[0]
-    short, long = (
-        logits_of(load_decoder(tmp_path, max_model_len=it), TOKENS[:64]) for it in (64, 65)
+    short, long, unset = (
+        logits_of(load_decoder(tmp_path, max_model_len=it, kv_cache_tokens=pool), TOKENS[:64])
+        for it, pool in ((64, None), (65, None), (None, 64))
     )
+    assert torch.equal(unset, long)
     assert (short - expected).abs().max() < TOLERANCE < (long - expected).abs().max() / 100
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from safetensors.torch import load_file
 from tests.support.engines import assert_clean, build_engine, make_request, run_requests
 from tests.support.kernels import needs_integers
 from tests.support.logits import load_decoder, logits_of, open_weights
-from tests.support.models import MODEL_DATA, TINY_AWQ, save_tiny_model
+from tests.support.models import MODEL_DATA, TINY_AWQ, edit_config, edit_tensors, save_tiny_model
 from tests.support.pool_turnover import SCALED_DOWN, turn_pool_over
 from warmkv.engine.models import tensor_files
 from warmkv.engine.models.formats import int8
@@ -47,6 +48,46 @@ def test_logits_agree_with_transformers_on_the_librarys_weights(name):
     expected = load_file(MODEL_DATA / name / "expected.safetensors")
     logits = logits_of(load_decoder(MODEL_DATA / name), expected["tokens"])
     assert (logits - expected["logits"]).abs().max() < 3e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "tensors"),
+    [
+        ("w4a16", {}, ["q_proj.weight_zero_point"]),
+        ("fp8_tensor", {}, ["q_proj.act_scale", "k_proj.output_scale", "q_scale"]),
+        ("gptq", {"dynamic": {"-:.*mlp.gate$": {}}}, []),
+    ],
+)
+def test_what_an_exporter_adds_without_changing_the_weights_is_passed_over(
+    tmp_path, name, options, tensors
+):
+    folder = shutil.copytree(MODEL_DATA / name, tmp_path / name)
+    written = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_config(folder, quantization_config=written | options)
+    added = {f"model.layers.0.self_attn.{it}": torch.zeros(1) for it in tensors}
+    edit_tensors(folder, lambda stored: stored.update(added))
+    expected = load_file(folder / "expected.safetensors")
+    logits = logits_of(load_decoder(folder), expected["tokens"])
+    assert (logits - expected["logits"]).abs().max() < 3e-4
+
+
+def test_a_router_may_be_quantized_too(tmp_path):
+    folder, router = (
+        shutil.copytree(MODEL_DATA / "fp8_qwen", tmp_path / "it"),
+        "model.layers.0.mlp.gate",
+    )
+    codes = (8 * load_file(folder / "model.safetensors")[f"{router}.weight"]).to(
+        torch.float8_e4m3fn
+    )
+
+    def logits_with(tensors):
+        edit_tensors(folder, lambda stored: stored.update(tensors))
+        return logits_of(load_decoder(folder), torch.arange(40))
+
+    dense = logits_with({f"{router}.weight": codes.float() / 8})
+    scales = torch.full((1, 2), 1 / 8)
+    packed = logits_with({f"{router}.weight": codes, f"{router}.weight_scale_inv": scales})
+    assert (packed - dense).abs().max() < 3e-4
 
 
 @needs_integers

@@ -31,7 +31,18 @@ def refusal(model, **settings):
             {"model_type": "mixtral", "quantization_config": GPTQ | {"desc_act": True}},
             "activation order",
         ),
-        ({"model_type": "granitemoehybrid", "mamba_n_heads": 8}, "linear_attention"),
+        ({"model_type": "granitemoehybrid", "mamba_n_heads": 8}, "mamba or linear_attention"),
+        ({"model_type": "mistral3", "architectures": None}, "lacks an entry: 'text_config'"),
+        (
+            {"model_type": "mistral3", "architectures": None, "text_config": {"model_type": "new"}},
+            'text_config.model_type to "new"',
+        ),
+        (
+            {"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [2]}},
+            "6 numbers",
+        ),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "gpt-oss only"),
+        ({"quantization_config": GPTQ | {"dynamic": {"-:a": {}, "+:b": {"bits": 8}}}}, '{"+:b"'),
         ({"model_type": "gpt_oss", "swiglu_limit": 5}, "swiglu_limit"),
         ({"model_type": "gemma3_text", "attn_logit_softcapping": 9.0}, "attn_logit_softcapping"),
         ({"model_type": "not-invented-yet"}, "not-invented-yet"),
@@ -144,6 +155,7 @@ def test_a_models_own_code_is_never_run(llama):
         (f"{Q_PROJ}.bias", torch.ones(72), "q_proj.bias"),
         ("model.layers.0.self_attn.q_norm.weight", torch.ones(12), "q_norm"),
         (f"{Q_PROJ}.weight", torch.ones(72, 72, dtype=torch.int8), "int8"),
+        (f"{Q_PROJ}.weight", torch.ones(72, 72).to(torch.float8_e5m2), "F8_E5M2"),
     ],
 )
 def test_a_tensor_that_the_config_does_not_explain_is_named(llama, name, tensor, named):

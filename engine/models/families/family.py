@@ -22,6 +22,9 @@ class Family:
     # Of the options that `config.py` would refuse, those that it implements or ignores.
     reads: tuple[str, ...] = ()
     requires: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # allowed values
+    # Rewrites a config.json that today's transformers would misread.
+    modernize: Callable[[dict[str, Any]], dict[str, Any]] = lambda written: written
+    outgrows_float16: bool = False  # its activations do, whatever its weights are stored in
 
 
 def biased(config: Config, *options: str) -> frozenset[str]:

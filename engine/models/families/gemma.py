@@ -36,6 +36,12 @@ def _gemma3(config: Config) -> Fields:
 
 
 FAMILIES = {
-    "gemma2": Family("Gemma2ForCausalLM", _gemma2, (*_READS, "attn_logit_softcapping"), _GELU),
-    "gemma3_text": Family("Gemma3ForCausalLM", _gemma3, _READS, _GELU),
+    "gemma2": Family(
+        "Gemma2ForCausalLM",
+        _gemma2,
+        (*_READS, "attn_logit_softcapping"),
+        _GELU,
+        outgrows_float16=True,
+    ),
+    "gemma3_text": Family("Gemma3ForCausalLM", _gemma3, _READS, _GELU, outgrows_float16=True),
 }

@@ -17,7 +17,11 @@ def _glm(config: Config) -> Fields:
     return {"names": _GLM, "biased": parts, "rotates_neighbours": True}
 
 
+def _glm4(config: Config) -> Fields:
+    return _glm(config) | {"names": _GLM4}
+
+
 FAMILIES = {
     "glm": Family("GlmForCausalLM", _glm, _READS),
-    "glm4": Family("Glm4ForCausalLM", lambda config: _glm(config) | {"names": _GLM4}, _READS),
+    "glm4": Family("Glm4ForCausalLM", _glm4, _READS, outgrows_float16=True),
 }

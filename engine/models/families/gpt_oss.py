@@ -26,9 +26,6 @@ FAMILIES = {
         "GptOssForCausalLM",
         _gpt_oss,
         (*WINDOWS, "attention_bias", "num_local_experts"),
-        {
-            "swiglu_alpha": (None, 1.702),
-            "swiglu_limit": (None, 7),
-        },  # which the kernels have built in
+        {"swiglu_alpha": (None, 1.702), "swiglu_limit": (None, 7)},  # built into the kernels
     )
 }

@@ -1,5 +1,7 @@
 """Mistral, which Mistral Small 3 also is, and Mixtral."""
 
+from typing import Any
+
 from warmkv.engine.models.families.family import WINDOWS, Config, Family, Fields, experts
 from warmkv.engine.models.spec import Names
 
@@ -14,8 +16,13 @@ def _mixtral(config: Config) -> Fields:
     return {"names": _MIXTRAL, "experts": experts(config, config.intermediate_size)}
 
 
+def _as_ministral(written: dict[str, Any]) -> dict[str, Any]:
+    """As `AutoConfig.from_pretrained` does, since only that class reads `layer_types`."""
+    return written | {"model_type": "ministral"} if written.get("layer_types") else written
+
+
 FAMILIES = {
-    "mistral": Family("MistralForCausalLM", reads=WINDOWS),
+    "mistral": Family("MistralForCausalLM", reads=WINDOWS, modernize=_as_ministral),
     "ministral": Family("MinistralForCausalLM", reads=WINDOWS),
     "mixtral": Family("MixtralForCausalLM", _mixtral, (*WINDOWS, "num_local_experts")),
 }

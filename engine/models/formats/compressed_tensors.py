@@ -104,6 +104,8 @@ def unpack(
             f"{module}.weight_zero_point", (-(-outputs // per_word), groups), [torch.int32]
         )
         zeros = unpack_columns(stored.T, bits)[:outputs]
+    else:  # some exports of a symmetric scheme keep zero points, which stand for 0
+        files.unread.discard(f"{module}.weight_zero_point")
     codes = unpack_words(words, bits)[:, :inputs].contiguous()
     scales = files.read(f"{module}.weight_scale", (outputs, groups))
     weight = Quantized(codes, scales, zeros, bits, group_size)

@@ -7,10 +7,7 @@ from typing import Any
 
 import torch
 
-from warmkv.engine.models.formats.codes import (
-    groups_of,
-    read_group_size,
-)
+from warmkv.engine.models.formats.codes import groups_of, read_group_size
 from warmkv.engine.models.options import require, unsupported
 from warmkv.engine.models.spec import Packing
 from warmkv.engine.models.tensor_files import FLOATS, TensorFiles

@@ -15,7 +15,7 @@ from warmkv.engine.models.formats.codes import (
     unpack_columns,
     unpack_words,
 )
-from warmkv.engine.models.options import require
+from warmkv.engine.models.options import require, unsupported
 from warmkv.engine.models.spec import Packing
 from warmkv.engine.models.tensor_files import TensorFiles
 from warmkv.kernels.weights import Quantized
@@ -26,12 +26,18 @@ _OPTIONS = {
     "format": (None, "gptq"),
     "is_marlin_format": (None, False),
     "pack_dtype": (None, "int32"),
-    "dynamic": (None, {}),  # other bits or groups for some modules
 }
 
 
 def read_config(config: dict[str, Any]) -> Packing:
     require(config, _OPTIONS, "quantization_config.")
+    # Rules that start with "-:" only leave modules dense, which their tensors show.
+    if overrides := [it for it in config.get("dynamic") or {} if not it.startswith("-:")]:
+        raise unsupported(
+            "quantization_config.dynamic",
+            {overrides[0]: config["dynamic"][overrides[0]]},
+            'rules that leave modules dense ("-:")',
+        )
     group_size = read_group_size("quantization_config.group_size", config.get("group_size", 128))
     reorders = bool(config.get("desc_act") and group_size and not config.get("static_groups"))
     return Packing("gptq", config["bits"], group_size, has_zeros=True, reorders_inputs=reorders)

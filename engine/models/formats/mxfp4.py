@@ -4,9 +4,7 @@ from typing import Any
 
 import torch
 
-from warmkv.engine.models.formats.codes import (
-    unpack_words,
-)
+from warmkv.engine.models.formats.codes import unpack_words
 from warmkv.engine.models.spec import Packing
 from warmkv.engine.models.tensor_files import TensorFiles
 from warmkv.kernels.weights import Quantized

@@ -1,0 +1,120 @@
+"""Configs with the sizes and the spellings of models that are too large to run in a test."""
+
+import json
+
+import pytest
+
+from warmkv.engine.defaults import resolve
+from warmkv.engine.models.config import read_spec
+from warmkv.engine.models.sizes import count_parameters
+from warmkv.engine.settings import EngineSettings
+
+
+def sizes(layers, hidden, inner, heads, kv_heads, vocabulary, context):
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": context,
+    }
+
+
+# It leaves its heads, vocabulary and context to transformers' defaults.
+GEMMA_3_4B = {
+    "model_type": "gemma3",
+    "architectures": ["Gemma3ForConditionalGeneration"],
+    "eos_token_id": [1, 106],
+    "torch_dtype": "bfloat16",
+    "text_config": {
+        "model_type": "gemma3_text",
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "num_hidden_layers": 34,
+        "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
+        "sliding_window": 1024,
+    },
+}
+GLM_4_9B = sizes(40, 4096, 13696, 32, 2, 151552, 32768) | {
+    "model_type": "glm4",
+    "attention_bias": True,
+    "partial_rotary_factor": 0.5,
+}
+GPT_OSS_20B = sizes(24, 2880, 2880, 64, 8, 201088, 131072) | {
+    "model_type": "gpt_oss",
+    "num_local_experts": 32,
+    "experts_per_token": 4,
+    "swiglu_limit": 7.0,
+    "rope_theta": 150000,
+    "rope_scaling": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "original_max_position_embeddings": 4096,
+        "truncate": False,
+    },
+    "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]},
+}
+QWEN3_30B_GPTQ = sizes(48, 2048, 6144, 32, 4, 151936, 40960) | {
+    "model_type": "qwen3_moe",
+    "head_dim": 128,
+    "num_experts": 128,
+    "moe_intermediate_size": 768,
+    "sliding_window": None,
+    "quantization_config": {"quant_method": "gptq", "bits": 4, "desc_act": False, "sym": True},
+}
+PHI_4_MINI = sizes(32, 3072, 8192, 24, 8, 200064, 131072) | {
+    "model_type": "phi3",
+    "auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"},
+    "original_max_position_embeddings": 4096,
+    "partial_rotary_factor": 0.75,
+    "rope_scaling": {"type": "longrope", "short_factor": [1] * 48, "long_factor": [2] * 48},
+    "sliding_window": 262144,
+    "tie_word_embeddings": True,
+}
+MISTRAL_SMALL_3_1 = {
+    "model_type": "mistral3",
+    "text_config": sizes(40, 5120, 32768, 32, 8, 131072, 131072)
+    | {"model_type": "mistral", "head_dim": 128, "sliding_window": None},
+}
+
+
+@pytest.fixture
+def describe(tmp_path):
+    def spec_of(config):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return read_spec(EngineSettings(model=str(tmp_path)))
+
+    return spec_of
+
+
+@pytest.mark.parametrize(
+    ("config", "billions", "context", "windowed_layers"),
+    [
+        (GEMMA_3_4B, 3.9, 131072, 29),
+        (GLM_4_9B, 9.4, 32768, 0),
+        (GPT_OSS_20B, 20.9, 131072, 12),
+        (QWEN3_30B_GPTQ, 30.5, 40960, 0),
+        (PHI_4_MINI, 3.8, 131072, 32),
+        (MISTRAL_SMALL_3_1, 23.6, 131072, 0),
+    ],
+)
+def test_it_describes_the_model_of_that_name(describe, config, billions, context, windowed_layers):
+    spec = describe(config)
+    assert round(count_parameters(spec).total / 1e9, 1) == billions
+    assert (spec.context_limit, len(spec.windowed_layers)) == (context, windowed_layers)
+
+
+def test_a_multimodal_configs_own_end_tokens_come_before_its_text_parts(describe):
+    saved_in_full = GEMMA_3_4B["text_config"] | {"eos_token_id": 1}
+    assert describe(GEMMA_3_4B | {"text_config": saved_in_full}).end_tokens == {1, 106}
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [(GEMMA_3_4B, "bfloat16"), (GLM_4_9B, "bfloat16"), (MISTRAL_SMALL_3_1, "float16")],
+)
+def test_a_gpu_takes_float16_only_for_a_family_that_fits_it(describe, config, expected):
+    spec = describe(config | {"torch_dtype": "float16"})
+    assert resolve(EngineSettings(), spec, "cuda").dtype == expected

@@ -1,5 +1,7 @@
 """Reads request bodies under their limits, and does the work on them off the event loop."""
 
+import re
+import zlib
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -20,7 +22,10 @@ B = TypeVar("B", bound=schemas.Body)
 MAX_UNPROCESSED_BODIES = 1024  # of one tenant
 # Short bodies have threads of their own: on a server without keys, all clients are one tenant.
 SHORT_BODY_BYTES = 16 * 1024
+MAX_GZIP_MEMBERS = 256  # each costs a copy of the rest of the body
 _COMPRESSED = ("gzip", "x-gzip", "deflate")
+_GZIP_MAGIC = b"\x1f\x8b"
+_JSON_OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
 
 
 class BodyReader:
@@ -75,12 +80,30 @@ async def _read_body(request: Request) -> bytearray:
 
 
 def _decode(body: bytearray, encoding: str) -> dict[str, object]:
-    if encoding in _COMPRESSED:
-        return schemas.read_json(schemas.decompress(body, encoding))
+    # A proxy may have decompressed the body, and left the header.
+    if encoding in _COMPRESSED and not _JSON_OBJECT.match(body):
+        return schemas.read_json(_decompress(body, encoding))
     try:  # whatever the header says: some clients put the character set there
         return schemas.read_json(body)
     except RequestError:
-        if encoding in ("identity", "utf-8"):
+        if encoding in ("identity", "utf-8", *_COMPRESSED):
             raise
         message = f"Content-Encoding {encoding!r} is not supported. Use gzip, deflate or none."
         raise ApiError(415, message, headers={"accept-encoding": "gzip, deflate"}) from None
+
+
+def _decompress(body: bytes | bytearray, encoding: str) -> bytearray:
+    text = bytearray()
+    for _ in range(MAX_GZIP_MEMBERS):
+        stream = zlib.decompressobj(zlib.MAX_WBITS | 32)  # gzip's header or zlib's
+        try:
+            text += stream.decompress(body, schemas.MAX_BODY_BYTES + 1 - len(text))
+        except zlib.error as error:
+            raise RequestError(f"The request is not valid {encoding}: {error}.") from error
+        if len(text) > schemas.MAX_BODY_BYTES:
+            raise schemas.too_large()
+        if not stream.eof:
+            raise RequestError(f"The request's {encoding} stream is cut short.")
+        if not (body := stream.unused_data).startswith(_GZIP_MAGIC):
+            return text
+    raise RequestError(f"The request has more than {MAX_GZIP_MEMBERS} gzip members.")

@@ -17,6 +17,8 @@ class Delta:
     parts: list[Part] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     scored: list[ScoredToken] = field(default_factory=list)  # if logprobs were asked for
+    # Those of them that wrote `Text`. Each has the offset of its part, in all the choice's `Text`.
+    text_scored: list[ScoredToken] = field(default_factory=list)
     finish_reason: str | None = None  # "stop", "length" or "tool_calls", unless it has failed
 
     def add(self, later: "Delta") -> None:
@@ -24,6 +26,7 @@ class Delta:
             extend(self.parts, part)
         self.tokens += later.tokens
         self.scored += later.scored
+        self.text_scored += later.text_scored
         self.finish_reason = later.finish_reason
 
 
@@ -48,6 +51,8 @@ class Choice:
         self.reasoning_tokens = 0
         self._parser, self._unchecked = parser, unchecked
         self._texts: list[str] = []  # kept only to be checked
+        self._text_length = 0
+        self._held: list[ScoredToken] = []  # tokens of which no part has come yet
 
     def advance(self, updates: list[Update]) -> Delta:
         """Token by token, so that no count depends on how updates were batched."""
@@ -56,13 +61,18 @@ class Choice:
         for update in updates:
             text, scored, reason = answer.advance([update])
             delta.scored += scored
-            if parser is None:
-                extend(delta.parts, Text(text))
-            else:
-                was_reasoning = parser.is_reasoning
-                for part in parser.feed(text, is_last=reason is not None):
-                    extend(delta.parts, part)
-                self.reasoning_tokens += was_reasoning or parser.is_reasoning
+            parts: list[Part] = [Text(text)] if text else []
+            is_reasoning = False
+            if parser:
+                is_reasoning = parser.is_reasoning
+                parts = parser.feed(text, is_last=reason is not None)
+                is_reasoning |= parser.is_reasoning
+            self.reasoning_tokens += is_reasoning
+            if scored:
+                self._held += scored if text or not reason else []  # an end token writes nothing
+                delta.text_scored += self._behind_text(parts, is_reasoning)
+            for part in parts:
+                extend(delta.parts, part)
             if reason:
                 has_called = reason == "stop" and parser and parser.calls and not parser.in_call
                 self.finish_reason = delta.finish_reason = "tool_calls" if has_called else reason
@@ -71,6 +81,14 @@ class Choice:
         if self._unchecked:
             self._texts += (part.text for part in delta.parts if isinstance(part, Text))
         return delta
+
+    def _behind_text(self, parts: list[Part], is_reasoning: bool) -> list[ScoredToken]:
+        """The held tokens, if they have become text and not reasoning or a call."""
+        held, start = self._held, self._text_length
+        if parts or is_reasoning:
+            self._held = []
+        self._text_length += sum(len(part.text) for part in parts if isinstance(part, Text))
+        return [it._replace(offset=start) for it in held] if self._text_length > start else []
 
     def left_to_check(self) -> tuple[str, Schema] | None:
         """A finished answer and its schema. One that the request itself cut short is let be."""

@@ -2,16 +2,27 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from functools import partial
+from itertools import starmap
+from typing import TypeVar
 
 from warmkv.deployments.api.choice import Choice, Delta, Usage
 from warmkv.deployments.api.contract import Fleet
 from warmkv.deployments.api.errors import ApiError, as_api_error
 from warmkv.deployments.api.outcome import Outcome
 from warmkv.deployments.api.requests import Json
-from warmkv.deployments.api.writer import ENCODER, Writer, encode_json
+from warmkv.deployments.api.writer import Writer
+from warmkv.engine.errors import RequestError
 from warmkv.engine.frontend.schema_check import schema_violation
+from warmkv.engine.frontend.tenant_threads import TenantThreads
+
+T = TypeVar("T")
+
+MAX_INLINE_LOGPROBS = 256  # so few take a few milliseconds, and are not worth a thread
+# Apart, since a check may take seconds, which the tenant's streams should not wait for.
+_WRITING, _CHECKING = TenantThreads(), TenantThreads()
 
 
 class Generation:
@@ -21,8 +32,7 @@ class Generation:
         self._writer, self._job = writer, writer.job
         self._fleet = fleet
         self._outcome = outcome
-        params = self._job.params
-        self._may_be_large = params.logprobs is not None or params.prompt_logprobs is not None
+        self._scored = 0  # tokens whose logprobs may be in what is written next
         # Bounded, so that a slow reader gets merged deltas and not a backlog of small ones.
         self._ready = asyncio.Queue[tuple[Choice, Delta] | Exception](len(self._job.choices))
 
@@ -35,19 +45,12 @@ class Generation:
                         deltas[choice.index].add(delta)
         finally:
             usage = self._record()
-        if self._may_be_large:
-            response = await asyncio.to_thread(writer.whole, deltas, usage)
-        else:
-            response = writer.whole(deltas, usage)
-        await writer.keep(usage)
+        response = await self._write(partial(writer.whole, deltas, usage))
+        await writer.keep(usage, self._write)
         return response
 
     async def whole_text(self) -> str:
-        response = await self.whole()
-        if not self._may_be_large:
-            return encode_json(response)
-        # Slower, but the encoder in C would keep the GIL, and stop all streams for seconds.
-        return await asyncio.to_thread("".join, ENCODER.iterencode(response))
+        return await self._write(partial(self._writer.encode, await self.whole()))
 
     async def events(self) -> AsyncGenerator[tuple[bytes, bool], None]:
         """Yields all the events that are ready, and whether they are the last.
@@ -58,10 +61,12 @@ class Generation:
         try:
             async with aclosing(self._batches()) as batches:
                 async for batch, is_last in batches:
-                    text = "".join(writer.events(choice, delta) for choice, delta in batch)
+                    text = await self._write(partial("".join, starmap(writer.events, batch)))
+                    if not writer.repeats_logprobs:
+                        self._scored = 0
                     if is_last:
-                        await writer.keep(usage := self._record())
-                        text += writer.last_events(usage)
+                        await writer.keep(usage := self._record(), self._write)
+                        text += await self._write(partial(writer.last_events, usage))
                     if text:
                         has_begun = True
                         yield text.encode(), is_last
@@ -70,9 +75,17 @@ class Generation:
                 raise
             error = as_api_error(failure)
             self._outcome.failure = error.status
-            yield writer.error_events(error).encode(), True
+            yield (await self._write(partial(writer.error_events, error))).encode(), True
         finally:
             self._record()
+
+    async def _write(self, work: Callable[[], T]) -> T:
+        """Only logprobs can make a response so long that writing it would pause other streams."""
+        params = self._job.params
+        is_short = self._scored * (1 + (params.logprobs or 0)) <= MAX_INLINE_LOGPROBS
+        if is_short and params.prompt_logprobs is None:
+            return work()
+        return await _WRITING.run(self._outcome.tenant, work)
 
     async def _batches(self) -> AsyncGenerator[tuple[list[tuple[Choice, Delta]], bool], None]:
         tasks = [asyncio.create_task(self._follow(choice)) for choice in self._job.choices]
@@ -83,6 +96,7 @@ class Generation:
                 items += [ready.get_nowait() for _ in range(ready.qsize())]
                 batch = [item for item in items if not isinstance(item, Exception)]
                 unfinished -= sum(delta.finish_reason is not None for _, delta in batch)
+                self._scored += sum(len(delta.scored) for _, delta in batch)
                 failure = next((item for item in items if isinstance(item, Exception)), None)
                 if failure:
                     raise failure
@@ -104,10 +118,12 @@ class Generation:
                     if delta.finish_reason:
                         break
                     await self._ready.put((choice, delta))
+            if choice.answer.finish_reason == "error" and updates[-1].is_requests_fault:
+                raise RequestError(choice.answer.error or "")
             if choice.answer.finish_reason not in ("stop", "length"):
                 raise ApiError(500, choice.answer.error or "The answer broke off.")
             if (left := choice.left_to_check()) and (
-                violation := await asyncio.to_thread(schema_violation, *left)
+                violation := await _CHECKING.run(outcome.tenant, schema_violation, *left)
             ):
                 choice.finish_reason = "error"
                 raise ApiError(422, violation, param="response_format", code="schema_violation")

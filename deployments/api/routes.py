@@ -30,6 +30,7 @@ from warmkv.deployments.api.score_sharing import ScoreSharingFleet
 from warmkv.deployments.api.settings import ApiSettings
 from warmkv.deployments.api.writer import Writer, encode_json
 from warmkv.engine.errors import RequestError
+from warmkv.engine.frontend.score_cache import ScoreCache
 from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.scheduler.request import TokenLimits
 
@@ -47,20 +48,24 @@ def build_api(
     fleet: Fleet,
     count: Callable[[Outcome], None] = lambda outcome: None,
     store: ResponseStore | None = None,
+    scores: ScoreCache | None = None,
 ) -> FastAPI:
     """`limits` is called for each request, from any thread, and `count` when it has ended."""
     keys, model = ApiKeys.load(settings, warns=True), ServedModel(settings, spec, limits)
-    fleet = ScoreSharingFleet(fleet) if settings.enable_prefix_caching else fleet
+    if settings.enable_prefix_caching:
+        fleet = ScoreSharingFleet(fleet, scores or ScoreCache())
     reader = BodyReader(model)
     routes = Routes(model, fleet, reader)
     bounds = Bounds(settings.response_store_mb * 1e6, settings.response_store_ttl_s)
     responses = ResponseRoutes(model, fleet, reader, store or MemoryResponseStore(), bounds)
 
     app = FastAPI(title="WarmKV", version=routes.release, docs_url=None, redoc_url=None)
+    app.root_path = f"/{(settings.root_path or '').strip('/')}".rstrip("/")
     app.add_middleware(Gate, keys=keys, count=count)
     app.add_middleware(  # outside the gate, since a preflight has no key
         CORSMiddleware,
         allow_origins=[origin.rstrip("/") for origin in settings.allowed_origins or ()],
+        allow_credentials=settings.allow_credentials,
         allow_methods=["*"],
         allow_headers=["*"],
         expose_headers=[*_EXPOSED_HEADERS, UNENFORCED_HEADER],

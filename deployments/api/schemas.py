@@ -1,6 +1,5 @@
 """Reading and validating a body, and what the protocols' bodies share."""
 
-import zlib
 from collections.abc import Sized
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -52,19 +51,6 @@ class Body(Fields):
     empty_means_absent: ClassVar[frozenset[str]] = frozenset()
 
     model: str | None = None
-
-
-def decompress(body: bytes | bytearray, encoding: str) -> bytes:
-    stream = zlib.decompressobj(zlib.MAX_WBITS | 32)  # gzip's header or zlib's
-    try:
-        text = stream.decompress(body, MAX_BODY_BYTES + 1)
-    except zlib.error as error:
-        raise RequestError(f"The request is not valid {encoding}: {error}.") from error
-    if len(text) > MAX_BODY_BYTES:
-        raise too_large()
-    if not stream.eof:
-        raise RequestError(f"The request's {encoding} stream is cut short.")
-    return text
 
 
 def read_json(text: bytes | bytearray) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from warmkv.engine.scheduler.request import Request
 
 
 class ScoreSharingFleet:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet, self._cache = fleet, ScoreCache()
+    def __init__(self, fleet: Fleet, cache: ScoreCache) -> None:
+        self._fleet, self._cache = fleet, cache
 
     def stream(self, request: Request) -> AsyncGenerator[Delivery, None]:
         return self._score(request) if request.scores_prompt else self._fleet.stream(request)
@@ -20,7 +20,8 @@ class ScoreSharingFleet:
         await self._fleet.check_health()
 
     async def reset_cache(self, tenant: str, *, with_store: bool) -> bool:
-        return await self._fleet.reset_cache(tenant, with_store=with_store)
+        is_whole = self._cache.forget(tenant)
+        return await self._fleet.reset_cache(tenant, with_store=with_store) and is_whole
 
     async def _score(self, request: Request) -> AsyncGenerator[Delivery, None]:
         scoring = self._cache.begin(request)

@@ -24,6 +24,10 @@ class ApiSettings(EngineSettings):
     allowed_origins: Texts | None = setting(
         None, "Origins whose web pages may call the server, or * for all. Default: none."
     )
+    allow_credentials: bool = setting(False, "Let those pages send cookies and HTTP logins.")
+    root_path: str | None = setting(
+        None, "The path under which a proxy offers the server. Requests may begin with it or not."
+    )
     response_store_mb: float = setting(
         256.0,
         "Memory for the responses that /v1/responses keeps. 0 keeps none.",

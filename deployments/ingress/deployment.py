@@ -33,10 +33,17 @@ from warmkv.deployments.messages import (
     Withdraw,
 )
 from warmkv.deployments.metrics.scrape import Scraper
-from warmkv.deployments.ray_compat import ENGINE, deployment_states, http_address, start_router
+from warmkv.deployments.ray_compat import (
+    ENGINE,
+    INGRESS,
+    deployment_states,
+    http_address,
+    start_router,
+)
 from warmkv.deployments.readiness import POLL_S, ready_line
 from warmkv.deployments.settings import ServerSettings
 from warmkv.deployments.side_channel import SideChannel
+from warmkv.engine.frontend.score_cache import ScoreCache
 from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.scheduler.request import Request
 
@@ -55,6 +62,8 @@ class RayFleet:
         self.dispatcher = Dispatcher(settings, self.placer, self._generate, self.channel.address)
         self.channel.on(Tokens, self.dispatcher.receive_tokens)
         self.channel.on(SeenPrefixes, self.placer.receive_news)
+        self.channel.on(ForgetTenant, self._forget_scores)
+        self.scores = ScoreCache()
         self.responses = RayResponseStore(self._app)
         self.metrics = IngressMetrics(
             self.channel, self.dispatcher, self.placer.metrics, self.responses.events
@@ -88,14 +97,19 @@ class RayFleet:
 
     async def reset_cache(self, tenant: str, *, with_store: bool) -> bool:
         try:
-            engines = (await deployment_states(self._app)).get(ENGINE)
+            states = await deployment_states(self._app)
         except ChannelError as error:
             raise UnavailableError(str(error)) from error
+        engines, ingresses = states.get(ENGINE), states.get(INGRESS)
         replicas, question = engines.replicas if engines else {}, ForgetTenant(tenant, with_store)
-        asking = (self.channel.ask(replica, question) for replica in replicas)
+        others = set(ingresses.running if ingresses else ()) - {self.channel.address}
+        asking = (self.channel.ask(address, question) for address in (*replicas, *others))
         answers = await asyncio.gather(*asking, return_exceptions=True)
         has_unreached_store = with_store and self._settings.kv_store_dir and not replicas
         return all(answer is True for answer in answers) and not has_unreached_store
+
+    async def _forget_scores(self, message: ForgetTenant) -> bool:
+        return self.scores.forget(message.tenant)
 
     async def _generate(self, attempt: Attempt) -> Exception | None:
         response = self._engine.remote(attempt)
@@ -156,7 +170,13 @@ class Ingress:
 
         fleet, count = self.fleet, self.fleet.metrics.requests.record
         app = build_api(
-            self._settings, self._spec, lambda: fleet.placer.limits, fleet, count, fleet.responses
+            self._settings,
+            self._spec,
+            lambda: fleet.placer.limits,
+            fleet,
+            count,
+            fleet.responses,
+            fleet.scores,
         )
 
         @app.get("/metrics", response_class=Response)

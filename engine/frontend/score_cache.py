@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from warmkv.engine.kv.namespace import tenant_of
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.scheduler.request import Request, TokenLogprobs, Update
 
@@ -79,14 +80,25 @@ class ScoreCache:
             self._unlist(scoring)
         scoring.ended.set_result(None)
 
+    def forget(self, tenant: str) -> bool:
+        """Drop the tenant's prompts. False if some are being scored, and therefore stay."""
+        namespaces = {it.namespace for it in (*self._finished, *self._unfinished)}
+        own = {it for it in namespaces if tenant_of(it) == tenant}
+        for scoring in [it for it in self._finished if it.namespace in own]:
+            self._drop(scoring)
+        return all(it.namespace not in own for it in self._unfinished)
+
     def _keep(self, scoring: Scoring) -> None:
         self._by_prefix.update(dict.fromkeys(scoring.keys, scoring))
         self._finished[scoring] = None
         self._size += scoring.size
         while self._size > MAX_CACHED_LOGPROBS:
-            oldest, _ = self._finished.popitem(last=False)
-            self._size -= oldest.size
-            self._unlist(oldest)
+            self._drop(next(iter(self._finished)))
+
+    def _drop(self, scoring: Scoring) -> None:
+        del self._finished[scoring]
+        self._size -= scoring.size
+        self._unlist(scoring)
 
     def _unlist(self, scoring: Scoring) -> None:
         for key in scoring.keys:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import codecs
 from array import array
 from collections.abc import Callable, Iterable
+from functools import reduce
+from operator import and_
 
 from warmkv.engine.frontend.grammar import GrammarCompiler
 from warmkv.engine.scheduler.request import Request, ThinkingBudget, TokenLimits, TokenRules
@@ -36,7 +38,7 @@ class _RuleConstraint:
     ) -> None:
         self._grammar, self._closer = grammar, closer
         self._mask_bytes = -(-limits.vocab_size // 8)
-        self._allowed = (1 << limits.vocab_size) - 1
+        self._allowed = self._vocabulary = (1 << limits.vocab_size) - 1
         if rules.allowed is not None:
             self._allowed &= int.from_bytes(rules.allowed, "little")
         self._banned_after: dict[tuple[int, ...], list[int]] = {}
@@ -47,18 +49,21 @@ class _RuleConstraint:
         self._stops = _bits(limits.stop_tokens(request.params))
 
     def allowed_tokens(self, output: array[int], draft: tuple[int, ...]) -> bytes:
-        tokens, mask = output + array("i", draft), self._allowed
-        for length in self._lengths:
-            if length <= len(tokens):
-                mask &= ~_bits(self._banned_after.get(tuple(tokens[len(tokens) - length :]), ()))
+        tokens = output + array("i", draft)
+        masks = {"allowed_token_ids": self._allowed}
+        ends = (tuple(tokens[len(tokens) - it :]) for it in self._lengths if it <= len(tokens))
+        if banned := _bits(token for end in ends for token in self._banned_after.get(end, ())):
+            masks["bad_words"] = ~banned
         if len(tokens) < self._min_tokens:
-            mask &= ~self._stops
+            masks["min_tokens"] = ~self._stops
         if self._closer and (forced := self._closer.next_token(tokens, len(output))) is not None:
-            mask = 1 << forced
+            masks = {"thinking_token_budget": 1 << forced}
         if self._grammar:
-            mask &= int.from_bytes(self._grammar.allowed_tokens(output, draft), "little")
-        if not mask:
-            raise ValueError("The request's own restrictions leave no token to go on with.")
+            by_grammar = self._grammar.allowed_tokens(output, draft)
+            masks["the schema or grammar"] = int.from_bytes(by_grammar, "little")
+        if not (mask := reduce(and_, masks.values())):
+            causes = " and ".join(name for name, it in masks.items() if self._vocabulary & ~it)
+            raise ValueError(f"The answer has no token to go on with, because of {causes}.")
         return mask.to_bytes(self._mask_bytes, "little")
 
 

@@ -103,6 +103,7 @@ class Update:
     prompt_logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
     error: str | None = None
+    is_requests_fault: bool = False  # `error` follows from its own grammar or rules
     is_first: bool = False  # whether `token` is the first that this engine sampled for the request
 
 

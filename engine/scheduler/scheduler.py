@@ -296,6 +296,7 @@ class Scheduler:
         if computed // self.kv.block_size > chunk.lease.shared:
             self.kv.commit(chunk.lease, computed)
         if result.fault:
+            update.is_requests_fault = True
             return self._finish(sequence, update, "error")
         if result.prompt_logprobs and sequence.prompt_logprobs is not None:
             # After a preemption, a chunk may repeat positions that were already gathered.

@@ -270,7 +270,11 @@ def test_a_text_for_counting_is_limited_by_its_bytes(scripted):
         ("utf-8", bytes, 200, ""),
         ("gzip", lambda text: gzip.compress(text + b" " * MAX_BODY_BYTES), 413, "larger than"),
         ("gzip", lambda text: gzip.compress(text)[:-9], 400, "cut short"),
-        ("gzip", bytes, 400, "not valid gzip"),
+        ("gzip", bytes, 200, ""),
+        ("gzip", lambda text: text[1:], 400, "not valid gzip"),
+        ("gzip", lambda text: gzip.compress(text[:9]) + gzip.compress(text[9:]) + b"\0", 200, ""),
+        ("gzip", lambda text: gzip.compress(b" " * (MAX_BODY_BYTES // 2)) * 3, 413, "larger than"),
+        ("gzip", lambda text: gzip.compress(text) + gzip.compress(b"") * 999, 400, "members"),
         ("br", gzip.compress, 415, "'br' is not supported"),
     ],
 )

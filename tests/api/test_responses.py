@@ -75,6 +75,26 @@ def test_reasoning_text_and_calls_stream_in_order(scripted):
     assert 0 < final.usage.output_tokens_details.reasoning_tokens < final.usage.output_tokens
 
 
+def test_a_message_has_the_logprobs_of_its_own_text_streamed_or_whole(scripted):
+    def spelled(logprobs):
+        return "".join(it.token for it in logprobs)
+
+    fields = {"tools": TOOLS, "include": ["message.output_text.logprobs"]}
+    scripted.say(f"<think>Hm, so </think>Let me look.\n{CALL} Or not")
+    _, first, _, last = respond(scripted, **fields).output
+    assert spelled(first.content[0].logprobs).removeprefix(">") == "Let me look."
+    assert spelled(last.content[0].logprobs).endswith("Or not")
+    deltas = [it for it in events_of(scripted, **fields) if it.type == "response.output_text.delta"]
+    for message, index in ((first, 1), (last, 3)):
+        streamed = [one for it in deltas if it.output_index == index for one in it.logprobs]
+        assert spelled(streamed) == spelled(message.content[0].logprobs)
+
+
+def test_allowed_tools_are_echoed_with_their_mode(scripted):
+    choice = {"type": "allowed_tools", "tools": [{"type": "function", "name": "weather"}]}
+    assert respond(scripted, tools=TOOLS, tool_choice=choice).tool_choice.mode == "auto"
+
+
 def test_an_answer_cut_at_any_token_is_incomplete(scripted):
     for length in range(1, len(scripted.say(f"<think>Hm</think>So\n{CALL}"))):
         response = respond(scripted, tools=TOOLS, max_output_tokens=length)

@@ -1,13 +1,14 @@
 """Keys, tenants and logs."""
 
 import asyncio
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.api import DEADLINE_S, ScriptedFleet, user, wait_until
-from warmkv.deployments.api import body_reader
+from warmkv.deployments.api import body_reader, generation
 from warmkv.deployments.api.keys import ApiKeys
 from warmkv.deployments.api.routes import build_api
 from warmkv.deployments.api.settings import API_KEYS_VARIABLE, ApiSettings
@@ -79,6 +80,55 @@ def test_slow_tokenizing_does_not_hold_up(tiny, monkeypatch, prompt, other):
         finally:
             release.set()
     assert all(future.result()[0] == 200 for future in flood)
+
+
+def test_slow_checks_of_answers_do_not_hold_up_another_tenant(tiny, monkeypatch):
+    entered, release = threading.Semaphore(0), threading.Event()
+
+    def slow_check(answer, schema):
+        if schema["title"] == "slow":
+            entered.release()
+            release.wait()
+
+    def complete(title, n, key):
+        schema = {"title": title, "type": "boolean", "not": {"const": 1}}
+        return tiny.post("/v1/completions", {"prompt": "a", "n": n, "guided_json": schema}, key=key)
+
+    monkeypatch.setattr(generation, "schema_violation", slow_check)
+    with ThreadPoolExecutor(1) as pool:
+        flood = pool.submit(complete, "slow", 40, "key-of-alice")  # more than asyncio has threads
+        try:
+            assert entered.acquire(timeout=DEADLINE_S)
+            loop = tiny.fleet.engine.loop
+            wait_until(lambda: not loop.call(lambda engine: engine.has_work).result())
+            assert complete("quick", 1, "key-of-bob")[0] == 200
+        finally:
+            release.set()
+    assert flood.result()[0] == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": "Hi " * 50, "prompt_logprobs": 20, "max_tokens": 1}),
+        ("/v1/responses", {"input": "Hi", "top_logprobs": 20, "max_output_tokens": 100}),
+    ],
+)
+def test_many_logprobs_are_encoded_off_the_event_loop(tiny, monkeypatch, path, body, stream):
+    """Nor by the encoder in C, which would keep the GIL on any thread."""
+    iterencode, held_up, elsewhere = json.JSONEncoder.iterencode, [], []
+
+    def watched(self, data, _one_shot=False):
+        parts = list(iterencode(self, data, _one_shot))
+        if "".join(parts).count('"logprob"') > generation.MAX_INLINE_LOGPROBS:
+            (held_up if _one_shot or asyncio._get_running_loop() else elsewhere).append(data)
+        return parts
+
+    monkeypatch.setattr(json.JSONEncoder, "iterencode", watched)
+    letters = {"allowed_token_ids": list(range(105, 130))}
+    assert tiny.fetch(path, body | letters | {"stream": stream})[0] == 200
+    assert (len(held_up), bool(elsewhere)) == (0, True)
 
 
 def test_bodies_that_wait_to_be_read_are_bounded(tiny, monkeypatch):

@@ -35,9 +35,9 @@ def test_a_prediction_saves_steps_and_changes_no_text_logprob_or_usage(tiny, ste
         assert sum(chunk.is_accepted for plan in plans for chunk in plan) > 20
 
 
-def test_a_prediction_of_any_length_is_taken_and_a_malformed_one_named(tiny):
+def test_a_prediction_of_any_length_is_taken_and_a_malformed_one_ignored(tiny):
     body = {"prompt": "Hi", "max_tokens": 2}
     for content in ("", "many words " * 100_000):
         assert tiny.post("/v1/completions", body | {"prediction": {"content": content}})[0] == 200
-    status, reply = tiny.post("/v1/completions", body | {"prediction": "text"})
-    assert (status, reply["error"]["param"]) == (400, "prediction")
+    for malformed in ("text", {}, {"type": "other", "content": "a"}):
+        assert tiny.post("/v1/completions", body | {"prediction": malformed})[0] == 200

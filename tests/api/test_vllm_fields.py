@@ -5,7 +5,7 @@ import re
 import openai
 import pytest
 
-from tests.support.api import chat_both_ways, user
+from tests.support.api import chat_both_ways, user, wait_until
 from tests.support.chat_model import END, MARKERS
 
 THINK, THINK_CLOSE = 4, 5
@@ -86,8 +86,19 @@ def test_only_allowed_tokens_are_drawn_and_no_bad_word(tiny):
     assert "xy" in free.text
     assert re.fullmatch("y*x*", barred.text)
     assert len(barred.text) == 99
-    with pytest.raises(openai.APIError, match="leave no token"):
-        tiny.complete("Hi", extra_body={"allowed_token_ids": [END], "min_tokens": 1})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("allowed", "fields", "other"),
+    [
+        (END, {"min_tokens": 1}, "min_tokens"),
+        (byte("a"), {"guided_choice": ["b"], "bad_words": ["xyz"]}, "the schema or grammar"),
+    ],
+)
+def test_restrictions_that_leave_no_token_are_named(tiny, allowed, fields, other, stream):
+    with pytest.raises(openai.BadRequestError, match=f"because of allowed_token_ids and {other}"):
+        tiny.complete("Hi", stream=stream, extra_body={"allowed_token_ids": [allowed], **fields})
 
 
 @pytest.mark.parametrize(
@@ -146,6 +157,19 @@ def test_a_context_is_scored_once_for_all_its_choices_with_the_same_bits(tiny, s
     assert sum(scored_rows) == 252
 
 
+def test_a_reset_forgets_the_callers_scores_alone(tiny, scored_rows):
+    def rows(key):
+        scored_rows.clear()
+        body = {"prompt": list(range(50, 90)), "max_tokens": 1, "prompt_logprobs": 0}
+        assert tiny.post(COMPLETION, body, key=key)[0] == 200
+        return sum(scored_rows)
+
+    keys = ["key-of-alice", "key-of-bob"]
+    first = [rows(key) for key in keys]
+    wait_until(lambda: tiny.post("/reset_prefix_cache", b"")[1]["success"])
+    assert [rows(key) for key in keys] == [first[0], 0]
+
+
 def test_prompt_logprobs_have_vllms_shape_and_echos_values(tiny):
     reply = tiny.post(CHAT, {"messages": user("Hi"), "max_tokens": 1, "prompt_logprobs": 2})[1]
     prompt = tiny.post("/tokenize", {"messages": user("Hi")})[1]["tokens"]
@@ -179,3 +203,18 @@ def test_only_allowed_origins_pass_the_preflight_and_can_read_errors(serve_tiny,
         status, headers, _ = api.fetch(CHAT, {}, headers={"Origin": "https://app.example"})
         assert (status, headers["access-control-allow-origin"]) == (401, "https://app.example")
         assert api.post("/tokenize", {"prompt": "a"}, key="a-long-secret")[0] == 200
+
+
+def test_credentials_are_allowed_only_when_asked_for(serve_tiny):
+    for allows, header in ((False, None), (True, "true")):
+        with serve_tiny(allowed_origins="https://app.example", allow_credentials=allows) as api:
+            headers = api.fetch("/v1/models", headers={"Origin": "https://app.example"})[1]
+            assert headers["access-control-allow-credentials"] == header
+
+
+def test_a_root_path_may_reach_the_server_or_be_cut_by_its_proxy(serve_tiny, monkeypatch):
+    monkeypatch.setenv("WARMKV_API_KEY", "a-long-secret")
+    with serve_tiny(root_path="/llm/") as api:
+        for root in ("", "/llm"):
+            assert [api.fetch(root + it)[0] for it in ("/health", "/v1/models")] == [200, 401]
+            assert api.fetch(f"{root}/v1/models", key="a-long-secret")[0] == 200

@@ -14,7 +14,7 @@ import uvicorn
 
 from warmkv.deployments.api.contract import Delivery
 from warmkv.deployments.api.routes import build_api
-from warmkv.engine.scheduler.request import Update
+from warmkv.engine.scheduler.request import TokenLogprobs, Update
 
 DEADLINE_S = 120
 
@@ -88,7 +88,10 @@ class ScriptedFleet:
                     raise token
                 reason = "length" if count == request.params.max_tokens else None
                 reason = "stop" if count == len(self.script) else reason
-                yield Delivery("scripted", [Update(request.id, 0, token, finish_reason=reason)])
+                update = Update(request.id, 0, token, finish_reason=reason)
+                if request.params.logprobs is not None:
+                    update.logprobs = TokenLogprobs(-count, ())
+                yield Delivery("scripted", [update])
                 if reason:
                     return
         finally:

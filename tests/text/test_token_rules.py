@@ -52,6 +52,15 @@ def score(cache, prompt, *, fails=False, **fields):
     return known
 
 
+def test_forgetting_a_tenants_scores_is_not_whole_while_one_is_being_scored():
+    cache, context = ScoreCache(), list(range(40))
+    scoring = cache.begin(make_request(context, prompt_logprobs=0))
+    assert [cache.forget(""), cache.forget("other")] == [False, True]
+    cache.end(scoring, Update("", 0, prompt_logprobs=context[1:]))
+    assert cache.forget("")
+    assert (cache._size, score(cache, context)) == (0, 0)
+
+
 def test_scores_are_shared_within_a_namespace_and_bounded(monkeypatch):
     monkeypatch.setattr(score_cache, "MAX_CACHED_LOGPROBS", 100)
     cache, context = ScoreCache(), list(range(40))

@@ -14,7 +14,7 @@ from warmkv.deployments.api.jobs import Job, ServedModel
 from warmkv.deployments.api.outcome import Outcome
 from warmkv.deployments.api.protocols.anthropic_body import CountTokensBody, MessagesBody
 from warmkv.deployments.api.requests import Json
-from warmkv.deployments.api.writer import Writer, named_event
+from warmkv.deployments.api.writer import Writer
 from warmkv.engine.frontend.reply import Arguments, Call, Part, Reasoning, Text
 
 VERSION_HEADER = "anthropic-version"  # which its SDKs always send
@@ -74,18 +74,18 @@ class MessageWriter(Writer):
         if not self._has_begun:
             self._has_begun = True
             usage = Usage(len(choice.request.prompt), choice.answer.cached_tokens, 0, 0)
-            events.append(named_event("message_start", message=self._message([], usage)))
+            events.append(self._named_event("message_start", message=self._message([], usage)))
         events += map(self._add, delta.parts)
         if delta.finish_reason:
             events.append(("" if self._blocks else self._begin(Text(""))) + self._close())
         return "".join(events)
 
     def last_events(self, usage: Usage) -> str:
-        ending = named_event("message_delta", delta=self._ending(), usage=_usage(usage))
-        return ending + named_event("message_stop")
+        ending = self._named_event("message_delta", delta=self._ending(), usage=_usage(usage))
+        return ending + self._named_event("message_stop")
 
     def error_events(self, error: ApiError) -> str:
-        return named_event("error", error=error_body(error)["error"])
+        return self._named_event("error", error=error_body(error)["error"])
 
     def whole(self, deltas: list[Delta], usage: Usage) -> Json:
         self.events(self.job.choices[0], deltas[0])
@@ -128,7 +128,7 @@ class MessageWriter(Writer):
         return events + self._event("stop")
 
     def _event(self, kind: str, **fields: object) -> str:
-        return named_event(f"content_block_{kind}", index=len(self._blocks) - 1, **fields)
+        return self._named_event(f"content_block_{kind}", index=len(self._blocks) - 1, **fields)
 
     def _message(self, content: list[Json], usage: Usage) -> Json:
         return {

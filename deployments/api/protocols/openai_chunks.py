@@ -2,7 +2,6 @@
 
 import time
 from abc import abstractmethod
-from dataclasses import asdict
 from typing import ClassVar
 
 from warmkv.deployments.api.choice import Choice, Delta, Usage
@@ -53,7 +52,7 @@ class ChoicesWriter(Writer):
         fields = {} if self._begun else self._beside_choices()
         self._begun.add(choice.index)
         fields["choices"] = [self._entry(choice, delta, is_first=is_first, is_whole=False)]
-        return self._opening + encode_json(fields)[1:-1] + self._closing
+        return self._opening + self.encode(fields)[1:-1] + self._closing
 
     def last_events(self, usage: Usage) -> str:
         if not self._body.stream_options.include_usage:
@@ -91,7 +90,7 @@ class ChoicesWriter(Writer):
             )
             fields["prompt_logprobs"] = [None] + [
                 {
-                    str(other): asdict(it) | {"logprob": max(it.logprob, LOWEST_LOGPROB)}
+                    str(other): vars(it) | {"logprob": max(it.logprob, LOWEST_LOGPROB)}
                     for other, it in by_token(
                         self.job.tokenizer, token, score._replace(top=score.top[:count])
                     ).items()

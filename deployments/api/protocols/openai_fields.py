@@ -121,7 +121,7 @@ class GenerationBody(OpenAiBody, Sampling):
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
     cache_salt: Salt | None = None
-    prediction: Prediction | None = None
+    prediction: Lenient[Prediction | None] = None
     priority: Lenient[int] = 0
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     truncation_side: Lenient[Literal["left", "right"]] = "left"

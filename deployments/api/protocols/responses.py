@@ -3,8 +3,10 @@
 import json
 import secrets
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from itertools import count
 
 from pydantic_core import from_json
@@ -23,7 +25,7 @@ from warmkv.deployments.api.protocols.responses_items import (
 )
 from warmkv.deployments.api.requests import Json
 from warmkv.deployments.api.response_store import StoredResponse
-from warmkv.deployments.api.writer import Writer, named_event
+from warmkv.deployments.api.writer import Write, Writer
 from warmkv.engine.errors import RequestError
 from warmkv.engine.frontend.answer import ScoredToken
 from warmkv.engine.frontend.reply import Arguments, Call, Part, Reasoning, Text
@@ -59,6 +61,8 @@ def response_of(item_id: str) -> str:
 
 
 class ResponseWriter(Writer):
+    repeats_logprobs = True
+
     def __init__(self, job: Job, body: ResponsesBody, inputs: bytes, keep: Keep | None) -> None:
         super().__init__(job, streams=body.stream)
         self._inputs, self._keep = inputs, keep
@@ -72,7 +76,8 @@ class ResponseWriter(Writer):
         self._open: type | None = None  # the kind of part that the last item takes
         self._texts: list[str] = []  # of that item
         self._logprobs: list[Json] = []  # of that item
-        self._unsent: list[ScoredToken] = []  # they go out with the next text
+        self._unsent = deque[ScoredToken]()
+        self._text_length = 0  # of all messages
 
     def events(self, choice: Choice, delta: Delta) -> str:
         events: list[str] = []
@@ -81,7 +86,7 @@ class ResponseWriter(Writer):
             events += (
                 self._event(it, response=self._response) for it in ("created", "in_progress")
             )
-        self._unsent += delta.scored
+        self._unsent += delta.text_scored
         events += map(self._add, delta.parts)
         if delta.finish_reason:
             events.append("" if self._output else self._begin(Text("")))
@@ -102,14 +107,16 @@ class ResponseWriter(Writer):
             "error": {"code": code, "message": error.message},
         }
         fields = {"code": error.code, "message": error.message, "param": error.param}
-        events = named_event("error", sequence_number=next(self._numbers), **fields, **error.body)
+        events = self._named_event(
+            "error", sequence_number=next(self._numbers), **fields, **error.body
+        )
         return events + self._event("failed", response=self._response | failed)
 
     def whole(self, deltas: list[Delta], usage: Usage) -> Json:
         self.events(self.job.choices[0], deltas[0])
         return self._response  # which `keep` completes
 
-    async def keep(self, usage: Usage) -> None:
+    async def keep(self, usage: Usage, write: Write) -> None:
         response = self._response
         response |= {
             "status": "completed",
@@ -124,7 +131,8 @@ class ResponseWriter(Writer):
                 "incomplete_details": details,
             }
         if self._keep:
-            stored = StoredResponse(json.dumps(response).encode(), self._inputs)
+            text = await write(partial(self.encode, response))
+            stored = StoredResponse(text.encode(), self._inputs)
             response["store"] = await self._keep(response["id"], stored)
 
     def _add(self, part: Part) -> str:
@@ -134,7 +142,7 @@ class ResponseWriter(Writer):
         self._texts.append(part.text)
         match self._output[-1]["type"]:
             case "message":
-                logprobs = self._take_logprobs()
+                logprobs = self._take_logprobs(part.text)
                 events += self._of_part("output_text.delta", delta=part.text, logprobs=logprobs)
             case "reasoning":
                 events += self._of_part("reasoning_text.delta", delta=part.text)
@@ -182,7 +190,6 @@ class ResponseWriter(Writer):
                 events += self._of_item("custom_tool_call_input.done", input=text)
             case kind:
                 if kind == "message":
-                    self._take_logprobs()
                     events = self._of_part("output_text.done", text=text, logprobs=self._logprobs)
                 else:
                     events = self._of_part("reasoning_text.done", text=text)
@@ -193,8 +200,12 @@ class ResponseWriter(Writer):
             "output_item.done", output_index=len(self._output) - 1, item=item
         )
 
-    def _take_logprobs(self) -> list[Json]:
-        logprobs, self._unsent = token_logprobs(self.job.tokenizer, self._unsent), []
+    def _take_logprobs(self, text: str) -> list[Json]:
+        self._text_length += len(text)
+        scored = []
+        while self._unsent and self._unsent[0].offset < self._text_length:
+            scored.append(self._unsent.popleft())
+        logprobs = token_logprobs(self.job.tokenizer, scored)
         self._logprobs += logprobs
         return logprobs
 
@@ -213,13 +224,15 @@ class ResponseWriter(Writer):
     def _event(self, kind: str, **fields: object) -> str:
         if not self.streams:
             return ""
-        return named_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
+        return self._named_event(f"response.{kind}", sequence_number=next(self._numbers), **fields)
 
 
 def _unanswered(response_id: str, job: Job, body: ResponsesBody) -> Json:
     given = body.model_dump(
         include={"tools", "text", "reasoning"}, exclude_none=True, by_alias=True
     ) | body.model_dump(include={"tool_choice"}, exclude_unset=True)
+    if not isinstance(choice := body.tool_choice, str) and choice.type == "allowed_tools":
+        given["tool_choice"] = {"mode": choice.mode, "tools": []} | given["tool_choice"]
     return {
         "id": response_id,
         "object": "response",

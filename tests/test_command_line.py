@@ -3,6 +3,8 @@
 import argparse
 import importlib
 import os
+import subprocess
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
@@ -45,7 +47,7 @@ def test_released_flags_remain_and_no_new_flag_is_taken_for_one_of_them(command,
 
 def test_a_released_prefix_keeps_its_meaning_beside_a_new_flag_that_shares_it(parse):
     parsed = parse("serve", "--c", "a=b", "--s=name", "--no-ex", "--compute-dtype", "float32")
-    assert (parsed.chat_template, parsed.served_model_name) == ("a=b", "name")
+    assert (parsed.chat_template, parsed.model_names) == ("a=b", ["name"])
     assert (parsed.exact, parsed.compute_dtype) == (False, "float32")
 
 
@@ -147,6 +149,13 @@ def test_a_command_line_for_vllm_starts_the_same_server_and_says_what_it_leaves_
         ("--no-enable-chunked-prefill", "always computed in chunks"),
         ("one --model other", "given twice"),
         ("--api-key ./missing.txt", "no such file"),
+        ("--api-key keys.txt", "no such file"),
+        ("--api-key /run/missing/keys", "no such file"),
+        ("--api-key missing/keys", "no such file"),
+        ("--api-key secret gpt2", "Name the model first"),
+        ("--api-key secret org/a --served-model-name a org/b", "Name the model first"),
+        ("--kv-cache-memory-bytes 4G", "--kv-cache-tokens"),
+        ("--hf-overrides.rope_theta 5", "edit its config.json"),
         ("--api-key=", "empty"),
         ('--speculative-config {"method":"eagle"}', "'eagle' is not supported"),
     ],
@@ -161,3 +170,62 @@ def test_an_api_key_that_names_a_file_keeps_its_released_meaning(start, tmp_path
     settings, *_, variables = start("--api-key", file)
     assert (settings.api_keys_file, variables.get("WARMKV_API_KEY")) == (str(file), None)
     assert "read as --api-keys-file" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "aliases", "keys"),
+    [
+        ("--api-key k org/M", None, None, "k"),
+        ("--served-model-name n org/M", "n", None, None),
+        ("--api-key k l org/M --served-model-name n o", "n", ("o",), "k l"),
+        ("org/M --served-model-name n org/alias", "n", ("org/alias",), None),
+        (
+            "--hf-token org/M --api-key /x7Qa/bC9+dE2fG4hJ6kL8m=",
+            None,
+            None,
+            "/x7Qa/bC9+dE2fG4hJ6kL8m=",
+        ),
+    ],
+)
+def test_the_model_may_follow_a_flag_that_takes_any_number_of_values(
+    start, flags, name, aliases, keys
+):
+    settings, *_, variables = start(*flags.split())
+    assert settings == ServerSettings(model="org/M", served_model_name=name, model_aliases=aliases)
+    assert variables.get("WARMKV_API_KEY") == keys
+    assert variables.get("HF_TOKEN") == os.environ.get("HF_TOKEN")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("-O3 -O 2 -O.level=1 -cc.mode 3 --compilation-config.level=3 --hf-token", {}),
+        ("--hf-token --dtype half --attention-backend FLASH_ATTN", {"dtype": "float16"}),
+        ("--attention-backend=TRITON_ATTN", {"attention_backend": "triton"}),
+        ("--allow-credentials --root-path /llm", {"allow_credentials": True, "root_path": "/llm"}),
+        (
+            "--speculative_config.model org/d --speculative-config.num_speculative_tokens=3",
+            {"enable_speculation": True, "draft_model": "org/d"},
+        ),
+        (
+            "--default-chat-template-kwargs.a_b=false --default-chat-template-kwargs.c.d low",
+            {"default_chat_template_kwargs": {"a_b": False, "c": {"d": "low"}}},
+        ),
+    ],
+)
+def test_vllms_other_spellings(start, flags, expected):
+    assert start("org/M", *flags.split())[0] == ServerSettings(model="org/M", **expected)
+
+
+def test_the_hub_is_imported_only_once_its_folder_is_known(tmp_path):
+    program = """if True:
+        from warmkv.cli import main, serve
+
+        def stop(host, port):
+            from huggingface_hub import constants
+            raise SystemExit(constants.HF_HUB_CACHE)
+
+        serve._check_address = stop
+        main.main(["serve", "--download-dir", "models"])"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, cwd=tmp_path)
+    assert ended.stderr.decode().strip() == str(tmp_path / "models")

@@ -17,11 +17,10 @@ from typing import Any
 
 import psutil
 
-from warmkv.cli import vllm_flags
+from warmkv.cli import vllm_flags, vllm_spellings
 from warmkv.cli.flags import add_setting_flags, given_settings
 from warmkv.cli.serve_config import ServeConfig
 from warmkv.deployments.api.keys import ApiKeys
-from warmkv.deployments.imports import read_spec_without_torch
 from warmkv.deployments.readiness import POLL_S, ready_line
 from warmkv.deployments.settings import RAY_ENVIRONMENT, ServerSettings
 from warmkv.engine.errors import StartupError
@@ -49,28 +48,13 @@ _PRIVATE_CLUSTER = {
 }
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
-respell = vllm_flags.respell
-
-
-class _Names(argparse.Action):
-    def __call__(self, parser: Any, arguments: Any, names: Any, flag: str | None = None) -> None:
-        arguments.served_model_name, *aliases = names
-        if aliases:
-            arguments.model_aliases = aliases
+respell = vllm_spellings.respell
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, help="A Serve config, which other flags override.")
     parser.add_argument("--host", help="Where to listen. Default: 127.0.0.1.")
     parser.add_argument("--port", type=int, help="Default: 8000.")
-    parser.add_argument(
-        "--served-model-name",
-        nargs="+",
-        action=_Names,
-        default=argparse.SUPPRESS,
-        metavar="NAME",
-        help="The names by which clients ask for the model. Default: the value of --model.",
-    )
     others = [it.name for it in fields(ServerSettings) if it.name != "served_model_name"]
     add_setting_flags(parser, ServerSettings, only=others)
     vllm_flags.add_arguments(parser)
@@ -101,10 +85,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def parse_settings(arguments: argparse.Namespace, configured: dict[str, Any]) -> ServerSettings:
     given = given_settings(arguments, ServerSettings)
-    has_keys_file = "api_keys_file" in configured | given
-    return ServerSettings.parse(
-        configured | vllm_flags.settings_from(arguments, has_keys_file) | given
-    )
+    translated = vllm_flags.settings_from(arguments, configured | given)
+    return ServerSettings.parse(configured | translated | given)
 
 
 def _check_address(host: str, port: int) -> None:
@@ -121,7 +103,9 @@ def _start(settings: ServerSettings, config: ServeConfig, host: str, port: int) 
     import ray
     from ray import serve
 
+    # huggingface_hub reads its variables as it is imported, so these wait until `run` has set them.
     from warmkv.deployments.app import assemble
+    from warmkv.deployments.imports import read_spec_without_torch
 
     logging.getLogger("ray.serve").disabled = True  # in this process it only narrates
     # Reading the spec imports transformers, which takes as long as Ray's start.

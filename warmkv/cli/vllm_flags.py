@@ -7,11 +7,10 @@ import argparse
 import json
 import os
 import re
-import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from warmkv.cli.vllm_spellings import is_model, notice
 from warmkv.deployments.api.settings import API_KEYS_VARIABLE, PLAIN_KEYS_VARIABLE
 from warmkv.engine.errors import StartupError
 
@@ -34,6 +33,8 @@ _NO_EFFECT_SWITCHES = {
     "enable-log-requests": _LOGS,
     "disable-log-stats": _LOGS,
     "disable-uvicorn-access-log": _LOGS,
+    "disable-fastapi-docs": "there are no such pages, only /openapi.json",
+    "enable-request-id-headers": "every response has x-request-id",
 }
 _NO_EFFECT = {
     "tool-call-parser": _AUTOMATIC,
@@ -48,6 +49,7 @@ _NO_EFFECT = {
     "prefix-caching-hash-algo": "a hit is proved by its tokens, not by its hash",
     "distributed-executor-backend": "replicas are always Ray's",
     "compilation-config": "torch.compile is not used",
+    "optimization-level": "torch.compile is not used",
     "limit-mm-per-prompt": _TEXT_ONLY,
     "uvicorn-log-level": _LOGS,
     "max-log-len": _LOGS,
@@ -75,6 +77,7 @@ _REFUSED = {
     "enable-expert-parallel": _ONE_GPU,
     "enable-sleep-mode": "use --min-replicas 0, which frees a GPU when it is idle",
     "kv-transfer-config": "replicas exchange KV by themselves. See also --kv-store-dir",
+    "kv-cache-memory-bytes": "size the pool with --kv-cache-tokens or --gpu-memory-utilization",
     "no-enable-chunked-prefill": "long prompts are always computed in chunks",
     "ssl-keyfile": "put a proxy that speaks TLS in front",
     "ssl-certfile": "put a proxy that speaks TLS in front",
@@ -84,31 +87,23 @@ _TRANSLATED = (
     "data-parallel-size",
     "api-server-count",
     "download-dir",
-    "hf-token",
     "speculative-config",
 )
-_SHORT = {
-    "-tp": "--tensor-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
-    "-q": "--quantization",
-}
-_FROM_CHECKPOINT = (
-    "awq",
-    "awq_marlin",
-    "gptq",
-    "gptq_marlin",
-    "fp8",
-    "compressed-tensors",
-    "mxfp4",
-)
-_LENGTHS = ("--max-model-len", "--max-num-batched-tokens")
-_FACTORS = {"k": 1000, "m": 1000**2, "K": 1024, "M": 1024**2}
+_FILE_NAME = re.compile(r"(?i).*(?:[/\\].*|\.(?:txt|keys?|env|cfg|conf|ini|csv|json|toml|ya?ml))")
+# Random Base64 has slashes too, but hardly ever lacks one of these three kinds of character.
+_BASE64 = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*[\d+=])[A-Za-z\d+/]{16,}=*")
 _PREFIX = "vllm_"  # of the parsed flags' attributes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("vllm_model", nargs="?", metavar="MODEL", help="The same as --model.")
+    parser.add_argument(
+        "--served-model-name",
+        nargs="+",
+        dest="model_names",
+        metavar="NAME",
+        help="The names by which clients ask for the model. Default: the value of --model.",
+    )
     parser.add_argument(
         "--api-key", nargs="+", action="extend", metavar="KEY", help="Keys that clients must send."
     )
@@ -121,31 +116,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add(name, action=argparse.BooleanOptionalAction)
     for name in (*_NO_EFFECT, *_ONLY, *_TRANSLATED):
         add(name)
+    add("hf-token", nargs="?")
     for name in _REFUSED:
         if not name.startswith("no-"):
             add(name, nargs="*")
 
 
-def respell(arguments: list[str]) -> list[str]:
-    """vLLM's other spellings of our flags, and its other values for them."""
-    words: list[str] = []
-    for argument in arguments:
-        name, equals, value = argument.partition("=")
-        name = name.replace("_", "-") if name.startswith("--") else _SHORT.get(name, name)
-        is_split = equals and name in (*_VALUES, *_LENGTHS)
-        words += [name, value] if is_split else [name + equals + value]
-    respelled: list[str] = []
-    for word in words:
-        flag = respelled[-1] if respelled else ""
-        if flag in _VALUES or flag in _LENGTHS:
-            respelled[-1:] = _VALUES.get(flag, _length)(flag, word)
-        else:
-            respelled.append(word)
-    return respelled
+def settings_from(arguments: argparse.Namespace, others: dict[str, Any]) -> dict[str, Any]:
+    """Also sets the environment's variables for those flags that are not settings.
 
-
-def settings_from(arguments: argparse.Namespace, has_keys_file: bool) -> dict[str, Any]:
-    """Also sets the environment's variables for those flags that are not settings."""
+    `others` are the settings from the config and the other flags.
+    """
     flags = vars(arguments).items()
     given = {name.removeprefix(_PREFIX): it for name, it in flags if name.startswith(_PREFIX)}
     if given.get("enable-chunked-prefill") is False:
@@ -157,27 +138,45 @@ def settings_from(arguments: argparse.Namespace, has_keys_file: bool) -> dict[st
             raise StartupError(f"--{name} {value} is not supported: {_ONLY[name][1]}.")
     for name, reason in (_NO_EFFECT_SWITCHES | _NO_EFFECT).items():
         if name in given:
-            _notice(f"--{name} has no effect: {reason}.")
+            notice(f"--{name} has no effect: {reason}.")
 
-    settings = _keys(arguments.api_key or [], has_keys_file)
-    if given["model"] is not None:
-        if getattr(arguments, "model", given["model"]) != given["model"]:
+    keys, names, model = arguments.api_key or [], arguments.model_names or [], given["model"]
+    if model is None and "model" not in arguments:
+        model = _take_model([keys, names], is_configured="model" in others)
+    settings = _keys(keys, "api_keys_file" in others)
+    if model is not None:
+        if getattr(arguments, "model", model) != model:
             raise StartupError("The model is given twice: by itself, and with --model.")
-        settings["model"] = given["model"]
+        settings["model"] = model
+    if names:
+        settings["served_model_name"] = names[0]
+    if names[1:]:
+        settings["model_aliases"] = names[1:]
     if "data-parallel-size" in given:
         settings["min_replicas"] = settings["max_replicas"] = _count(given, "data-parallel-size")
     if "api-server-count" in given:
         settings["ingress_replicas"] = _count(given, "api-server-count")
     if "speculative-config" in given:
         settings |= _speculation(given["speculative-config"])
-    for name, variable in (("download-dir", "HF_HUB_CACHE"), ("hf-token", "HF_TOKEN")):
-        if name in given:
-            os.environ[variable] = given[name]
+    if "download-dir" in given:
+        os.environ["HF_HUB_CACHE"] = str(Path(given["download-dir"]).expanduser().absolute())
+    if given.get("hf-token"):
+        os.environ["HF_TOKEN"] = given["hf-token"]
     return settings
 
 
-def _notice(message: str) -> None:
-    print(f"warmkv: {message}", file=sys.stderr)
+def _take_model(lists: list[list[str]], *, is_configured: bool) -> str | None:
+    """argparse gives a flag of many values all the words that follow it, the model included."""
+    suspects = [values for values in lists if len(values) > 1]
+    holders = [values for values in suspects if is_model(values[-1])]
+    if len(holders) == 1:
+        return holders[0].pop()
+    if holders or (suspects and not is_configured):
+        raise StartupError(
+            "--api-key and --served-model-name take all the words that follow them. "
+            "Name the model first, or with --model."
+        )
+    return None
 
 
 def _count(given: dict[str, Any], name: str) -> int:
@@ -189,22 +188,27 @@ def _count(given: dict[str, Any], name: str) -> int:
 def _keys(keys: list[str], has_keys_file: bool) -> dict[str, Any]:
     """Release 0.1.0 took --api-key for an abbreviation of --api-keys-file."""
     if len(keys) == 1 and os.path.exists(os.path.expanduser(keys[0])):  # noqa: PTH110, PTH111 - a key may be no valid path
-        _notice("--api-key names a file, which is read as --api-keys-file. Use that flag for it.")
+        notice("--api-key names a file, which is read as --api-keys-file. Use that flag for it.")
         return {"api_keys_file": keys[0]}
-    if any(key.startswith(("./", "../", "~/")) or _is_in_a_folder(key) for key in keys):
-        raise StartupError("--api-key looks like a path, but there is no such file.")
+    if any(map(_is_like_a_path, keys)):  # as a key, it would be easy to guess
+        raise StartupError(
+            "--api-key looks like a path, but there is no such file. "
+            f"If it is a key, put it in {PLAIN_KEYS_VARIABLE}."
+        )
     if any(key.split() != [key] for key in keys):
         raise StartupError("--api-key is empty, or has a space in it.")
     has_others = has_keys_file or {API_KEYS_VARIABLE, PLAIN_KEYS_VARIABLE} & os.environ.keys()
     if not (keys or has_others) and (keys := os.environ.get("VLLM_API_KEY", "").split()):
-        _notice("Clients must send the key in VLLM_API_KEY.")
+        notice("Clients must send the key in VLLM_API_KEY.")
     if keys:
         os.environ[PLAIN_KEYS_VARIABLE] = " ".join(keys)
     return {}
 
 
-def _is_in_a_folder(key: str) -> bool:
-    return key.count("/") > key.startswith("/") and os.path.isdir(Path(key).parent)  # noqa: PTH112
+def _is_like_a_path(key: str) -> bool:
+    if _BASE64.fullmatch(key):
+        return "/" in key.strip("/") and os.path.isdir(Path(key).parent)  # noqa: PTH112
+    return bool(_FILE_NAME.fullmatch(key))
 
 
 def _speculation(text: str) -> dict[str, Any]:
@@ -218,42 +222,6 @@ def _speculation(text: str) -> dict[str, Any]:
             f"--speculative-config with the method {method!r} is not supported: drafts come from "
             "the text so far, or from --draft-model."
         )
-    _notice("--speculative-config turns speculation on. The length of drafts adapts by itself.")
+    notice("--speculative-config turns speculation on. The length of drafts adapts by itself.")
     draft = {"draft_model": config.get("model")} if method == "draft_model" else {}
     return {"enable_speculation": True, **draft}
-
-
-def _length(flag: str, value: str) -> list[str]:
-    if value in ("-1", "auto"):
-        return []
-    if scaled := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kmKM])", value):
-        value = str(int(float(scaled[1]) * _FACTORS[scaled[2]]))
-    return [flag, value]
-
-
-def _dtype(flag: str, value: str) -> list[str]:
-    if value in ("float", "float32"):
-        _notice("--dtype float32 applies on a CPU only. A GPU computes in 16 bits.")
-        return ["--compute-dtype", "float32"]
-    return [flag, "float16" if value == "half" else value]
-
-
-def _kv_cache_dtype(flag: str, value: str) -> list[str]:
-    if value.startswith("fp8"):
-        _notice(f"{flag} {value} is taken as int8, with a scale for each token and head.")
-        return [flag, "int8"]
-    return [flag, "auto" if value == "bfloat16" else value]
-
-
-def _quantization(flag: str, value: str) -> list[str]:
-    if value in _FROM_CHECKPOINT:
-        _notice(f"{flag} {value} has no effect: a checkpoint's format is read from its config.")
-        return []
-    return [flag, value]
-
-
-_VALUES: dict[str, Callable[[str, str], list[str]]] = {
-    "--dtype": _dtype,
-    "--kv-cache-dtype": _kv_cache_dtype,
-    "--quantization": _quantization,
-}

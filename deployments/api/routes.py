@@ -53,7 +53,7 @@ def build_api(
     """`limits` is called for each request, from any thread, and `count` when it has ended."""
     keys, model = ApiKeys.load(settings, warns=True), ServedModel(settings, spec, limits)
     if settings.enable_prefix_caching:
-        fleet = ScoreSharingFleet(fleet, scores or ScoreCache())
+        fleet = ScoreSharingFleet(fleet, scores)
     reader = BodyReader(model)
     routes = Routes(model, fleet, reader)
     bounds = Bounds(settings.response_store_mb * 1e6, settings.response_store_ttl_s)

@@ -10,8 +10,8 @@ from warmkv.engine.scheduler.request import Request
 
 
 class ScoreSharingFleet:
-    def __init__(self, fleet: Fleet, cache: ScoreCache) -> None:
-        self._fleet, self._cache = fleet, cache
+    def __init__(self, fleet: Fleet, cache: ScoreCache | None = None) -> None:
+        self._fleet, self._cache = fleet, cache or ScoreCache()
 
     def stream(self, request: Request) -> AsyncGenerator[Delivery, None]:
         return self._score(request) if request.scores_prompt else self._fleet.stream(request)

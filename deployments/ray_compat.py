@@ -23,6 +23,8 @@ CONTROLLER = "SERVE_CONTROLLER_ACTOR"
 ENGINE = "Engine"
 INGRESS = "Ingress"
 TIMEOUT_S = 10.0
+# Resources that put an actor on the head, the one node that no autoscaler removes.
+ON_HEAD = {"node:__internal_head__": 0.001}
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,15 @@ def reserved_cpus() -> float | None:
     return None
 
 
+async def begin_deletion(app: str) -> None:
+    """`serve.delete` waits, and on a thread that outlives the cluster it starts a new one."""
+    await _ask(lambda it: it.delete_apps, [app])
+
+
+async def has_application(app: str) -> bool:
+    return app in (await _ask(lambda it: it.get_serve_instance_details))["applications"]
+
+
 async def http_address() -> tuple[str, int]:
     options = await _ask(lambda it: it.get_http_config)
     return options.host, options.port
@@ -150,10 +161,10 @@ def _last_line(message: str) -> str:
     return message.strip().rpartition("\n")[2]
 
 
-async def _ask(method: Callable[[Any], Any]) -> Any:
+async def _ask(method: Callable[[Any], Any], *arguments: object) -> Any:
     try:
         async with asyncio.timeout(TIMEOUT_S):
-            return await method(_actor(CONTROLLER)).remote()
+            return await method(_actor(CONTROLLER)).remote(*arguments)
     except (RayError, ValueError, TimeoutError) as error:
         raise ChannelError("Ray Serve's controller does not answer.") from error
 

@@ -11,8 +11,10 @@ from unittest import mock
 
 import pytest
 
+from warmkv.cli import drain
 from warmkv.cli.abbreviations import ABBREVIABLE, spell_out
 from warmkv.cli.main import main
+from warmkv.deployments import ray_compat
 from warmkv.deployments.settings import ServerSettings
 
 SHIPPED = Path(__file__).parents[1] / "serve_config.yaml"
@@ -229,3 +231,19 @@ def test_the_hub_is_imported_only_once_its_folder_is_known(tmp_path):
         main.main(["serve", "--download-dir", "models"])"""
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, cwd=tmp_path)
     assert ended.stderr.decode().strip() == str(tmp_path / "models")
+
+
+async def test_a_stop_ends_long_requests_so_that_the_store_is_written(monkeypatch):
+    """A stand-in for Serve, which lists no replica once it has begun to delete them."""
+    states = {ray_compat.ENGINE: ray_compat.DeploymentState(1, {"busy": "RUNNING"}, None)}
+    tell = mock.AsyncMock()
+    for name, effect in {
+        "deployment_states": lambda app: dict(states),
+        "begin_deletion": lambda app: states.clear(),
+        "has_application": lambda app: not tell.called,
+    }.items():
+        monkeypatch.setattr(ray_compat, name, mock.AsyncMock(side_effect=effect))
+    monkeypatch.setattr(drain.SideChannel, "tell", tell)
+    monkeypatch.setattr(drain, "DRAIN_S", 0)
+    await drain.drain("app", has_store=True)
+    tell.assert_awaited_once_with("busy", mock.ANY)

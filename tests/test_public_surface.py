@@ -119,6 +119,8 @@ def test_this_ray_has_the_private_names():
     assert callable(DeploymentHandle._init)
     assert "_run_router_in_separate_loop" in parameters(InitHandleOptions)
     assert "_by_reference" in parameters(DynamicHandleOptions)
-    asked = set(re.findall(r"\bit\.(\w*(?:get|list|_all)_\w+)", inspect.getsource(ray_compat)))
-    assert len(asked) == 4
+    asked = set(
+        re.findall(r"\bit\.(\w*(?:get|list|_all|delete)_\w+)", inspect.getsource(ray_compat))
+    )
+    assert len(asked) == 5
     assert asked <= set(dir(ServeController))

@@ -26,7 +26,6 @@ from warmkv.deployments.settings import RAY_ENVIRONMENT, ServerSettings
 from warmkv.engine.errors import StartupError
 from warmkv.gc_pause import collector_paused
 
-DRAIN_S = 10.0
 CONTROLLER_PATIENCE_S = 120.0  # loading a large model can stall the whole machine
 
 _PRIVATE_CLUSTER = {
@@ -80,7 +79,9 @@ def run(arguments: argparse.Namespace) -> None:
         try:
             threading.Event().wait()
         except KeyboardInterrupt:
-            _drain(app.name, has_store=settings.kv_store_dir is not None)
+            from warmkv.cli.drain import drain  # it imports Ray
+
+            asyncio.run(drain(app.name, has_store=settings.kv_store_dir is not None))
 
 
 def parse_settings(arguments: argparse.Namespace, configured: dict[str, Any]) -> ServerSettings:
@@ -148,35 +149,6 @@ async def _until_running(app: str) -> None:
                 raise StartupError(state.failure)
         if states and all(len(state.running) >= state.wanted for state in states):
             return
-
-
-def _drain(app: str, *, has_store: bool) -> None:
-    from ray import serve
-
-    print(f"Stopping. Running requests get {DRAIN_S:g} s to finish.", flush=True)
-    stopping = threading.Thread(target=serve.delete, args=[app], daemon=True)
-    stopping.start()
-    stopping.join(DRAIN_S)
-    if has_store and stopping.is_alive():
-        from warmkv.engine.store.store import FLUSH_DEADLINE_S
-
-        print("Writing the KV store.", flush=True)
-        asyncio.run(_end_requests(app))
-        stopping.join(FLUSH_DEADLINE_S)
-
-
-async def _end_requests(app: str) -> None:
-    """A replica writes what its store lacks only once it has no requests."""
-    from warmkv.deployments.messages import ChannelError, EndRequests
-    from warmkv.deployments.ray_compat import ENGINE, deployment_states
-    from warmkv.deployments.side_channel import SideChannel
-
-    with contextlib.suppress(ChannelError):
-        engines = (await deployment_states(app)).get(ENGINE)
-        telling = (
-            SideChannel.tell(it, EndRequests()) for it in (engines.replicas if engines else ())
-        )
-        await asyncio.gather(*telling, return_exceptions=True)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from warmkv.engine.frontend.answer import Answer, ScoredToken
-from warmkv.engine.frontend.arguments import Schema
+from warmkv.engine.frontend.object_shapes import Schema
 from warmkv.engine.frontend.reply import Part, Text, extend
 from warmkv.engine.frontend.reply_parser import ReplyParser
 from warmkv.engine.scheduler.request import Request, Update
@@ -54,12 +54,18 @@ class Choice:
         self._text_length = 0
         self._held: list[ScoredToken] = []  # tokens of which no part has come yet
 
+    @property
+    def is_in_call(self) -> bool:
+        """Whether the arguments of the last call are incomplete."""
+        return self._parser is not None and self._parser.in_call
+
     def advance(self, updates: list[Update]) -> Delta:
         """Token by token, so that no count depends on how updates were batched."""
         delta, answer, parser = Delta(), self.answer, self._parser
         known = len(answer.tokens)
         for update in updates:
-            text, scored, reason = answer.advance([update])
+            # Clients run a call whatever the finish reason, so a stop string must not cut it.
+            text, scored, reason = answer.advance([update], heeds_stops=not self.is_in_call)
             delta.scored += scored
             parts: list[Part] = [Text(text)] if text else []
             is_reasoning = False

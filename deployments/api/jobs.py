@@ -73,6 +73,8 @@ class ServedModel:
     def chat(self, chat: Conversation, options: Options, outcome: Outcome) -> Job:
         tokenizer, template, tenant = self.tokenizer, self._template, outcome.tenant
         params = self._params(options, prompts=1)
+        if options.truncation is None:
+            template.check_length(chat.messages, _listed(chat), self.limits().max_model_len)
         calls, text = allowed_calls(chat, template), self._render(chat)
         thinking = template.thinking(text, continues=chat.continue_final_message)
         reply = Reply(params.structured_outputs, calls, thinking, template.thoughts)
@@ -97,8 +99,9 @@ class ServedModel:
         except RequestError as error:
             error.param = "messages" if error.param == "prompt" else error.param
             raise
+        parser = partial(_parser, reply, has_grammar=bool(grammar.source))
         choices = [
-            Choice(index, it, Answer(tokenizer, params, markers), _parser(reply), grammar.unchecked)
+            Choice(index, it, Answer(tokenizer, params, markers), parser(), grammar.unchecked)
             for index, it in enumerate(requests)
         ]
         return Job(outcome.id, self.name, tokenizer, params, choices, grammar.unenforced)
@@ -136,7 +139,7 @@ class ServedModel:
         effort = self._template.effort_variables(chat.effort) if chat.effort else {}
         return self._template.render(
             [*map(_without_billing_line, chat.messages[:1]), *chat.messages[1:]],
-            tools=[tool.definition for tool in chat.tools if tool.is_listed],
+            tools=_listed(chat),
             expects_calls=chat.tool_choice.mode != "none",
             add_generation_prompt=chat.add_generation_prompt,
             continue_final_message=chat.continue_final_message,
@@ -195,7 +198,7 @@ class ServedModel:
 _NO_GRAMMAR = Grammar("")
 
 
-def _parser(reply: Reply) -> ReplyParser:
+def _parser(reply: Reply, *, has_grammar: bool) -> ReplyParser:
     calls = reply.calls
     return ReplyParser(
         thoughts=reply.thoughts,
@@ -203,7 +206,12 @@ def _parser(reply: Reply) -> ReplyParser:
         tool_format=calls.tool_format if calls else None,
         tools=calls.parameters if calls else None,
         parallel_calls=calls.parallel if calls else True,
+        only_name_first=has_grammar,
     )
+
+
+def _listed(chat: Conversation) -> list[Json]:
+    return [tool.definition for tool in chat.tools if tool.is_listed]
 
 
 def _without_billing_line(message: Json) -> Json:

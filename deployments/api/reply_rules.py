@@ -6,7 +6,6 @@ from dataclasses import replace
 from warmkv.deployments.api.requests import Conversation, Options
 from warmkv.engine.errors import RequestError
 from warmkv.engine.frontend.chat_template import ChatTemplate
-from warmkv.engine.frontend.reply_formats import Tagged
 from warmkv.engine.frontend.reply_grammar import Calls, Grammar, Reply, compile_reply
 from warmkv.engine.frontend.tokenizer import Tokenizer
 
@@ -60,9 +59,7 @@ def optional_grammar(
     # Arguments in any other syntax are turned into valid JSON as they are read.
     if not (strict or choice.names is not None or (choice.needs_json and not form.arguments)):
         return None, frozenset()
-    attempts = [(set(calls.parameters), frozenset[str]())]  # tags have no "any object"
-    if not isinstance(form.arguments, Tagged):
-        attempts = [(strict, frozenset()), (set(), _GIVEN_UP)]
+    attempts = [(strict, frozenset[str]()), (set(), _GIVEN_UP)]
     for enforced, given_up in () if options.sampling.get("min_tokens") else attempts:
         parameters = {n: p if n in enforced else _ANY_OBJECT for n, p in calls.parameters.items()}
         free = replace(reply, calls=replace(calls, parameters=parameters), is_free=True)

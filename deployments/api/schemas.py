@@ -1,9 +1,19 @@
 """Reading and validating a body, and what the protocols' bodies share."""
 
-from collections.abc import Sized
+import json
+from collections.abc import Iterable, Sized
+from itertools import chain
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, Field, StrictInt, ValidationError, WrapValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    StrictInt,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 from pydantic_core import PydanticUseDefault, from_json
 
 from warmkv.deployments.api.errors import ApiError
@@ -26,12 +36,19 @@ def _default_if_invalid(value: Any, validate: Any) -> Any:
         raise PydanticUseDefault from None
 
 
+def _finite(value: T) -> T:
+    """JSON's 1e999 is read as infinity, which cannot be written again."""
+    json.dumps(value, allow_nan=False)
+    return value
+
+
 # Without `fail_fast`, a list of a million bad entries would make a million errors.
 Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
 Parts = Annotated[list[T], Field(max_length=MAX_PARTS, fail_fast=True)]
 Messages = Annotated[list[T], Field(max_length=MAX_MESSAGES, fail_fast=True)]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 Salt = Annotated[str, Field(max_length=MAX_SALT_CHARS)]
+FiniteJson = Annotated[dict[str, Any], AfterValidator(_finite)]  # for what a response repeats
 # For a field that release 0.1.0 ignored, whatever its value.
 Lenient = Annotated[T, WrapValidator(_default_if_invalid)]
 
@@ -74,8 +91,10 @@ def validate(kind: type[B], data: dict[str, Any]) -> B:
         if _asks(data[name]) and data[name] != kind.unsupported[name]:
             raise RequestError(f"{name} is not supported.", name)
     data = {k: v for k, v in data.items() if k not in kind.empty_means_absent or _asks(v)}
+    system = data.get("system") if "system" in kind.model_fields else None
     for name in kind.model_fields.keys() & {"messages", "input"}:
-        if (count := _count_parts(data.get(name))) > MAX_PARTS_IN_ALL:
+        messages = data[name][: MAX_MESSAGES + 1] if isinstance(data.get(name), list) else []
+        if (count := _count_parts([{"content": system}, *messages])) > MAX_PARTS_IN_ALL:
             raise RequestError(
                 f"{name} has {count} parts and tool calls in all; the limit is {MAX_PARTS_IN_ALL}.",
                 name,
@@ -99,14 +118,15 @@ def _asks(value: Any) -> bool:
     return bool(value) or type(value) in (int, float)
 
 
-def _count_parts(messages: Any, depth: int = 2) -> int:
-    """Before validation, which takes far longer. A tool's result has parts inside a part."""
-    count = 0
-    for message in messages[: MAX_MESSAGES + 1] if isinstance(messages, list) and depth else ():
-        for key in ("content", "tool_calls", "output", "summary") * isinstance(message, dict):
-            if isinstance(parts := message.get(key), list):
-                count += len(parts)
-                count += _count_parts(parts, depth - 1) if count <= MAX_PARTS_IN_ALL else 0
+def _count_parts(holders: Iterable[Any]) -> int:
+    """Before validation, which takes far longer. Parts may have parts, to any depth."""
+    count, keys = 0, ("content", "tool_calls", "output", "summary")
+    while count <= MAX_PARTS_IN_ALL:
+        values = (it.get(key) for it in holders if isinstance(it, dict) for key in keys)
+        if not (lists := [it for it in values if isinstance(it, list)]):
+            break
+        count += sum(map(len, lists))
+        holders = chain.from_iterable(lists)
     return count
 
 

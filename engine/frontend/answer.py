@@ -58,7 +58,7 @@ class Answer:
         """With the model's end token, and not by a limit or a stop condition of the request."""
         return self.finish_reason == "stop" and self.stop_reason is None
 
-    def advance(self, updates: Iterable[Update]) -> Piece:
+    def advance(self, updates: Iterable[Update], *, heeds_stops: bool = True) -> Piece:
         """Once the piece has a finish reason, the caller ends the request and calls no more."""
         text, scored = "", []
         for update in updates:
@@ -69,7 +69,7 @@ class Answer:
             if update.token is not None and update.logprobs is not None:
                 scored.append(ScoredToken(update.token, update.logprobs, self._length))
             decoded = self._decode(update.token)
-            text += self._release(decoded) if self._stops else decoded
+            text += self._release(decoded, heeds_stops) if self._stops else decoded
             if self.finish_reason:
                 break
         return Piece(text, scored, self.finish_reason)
@@ -86,10 +86,10 @@ class Answer:
         self._length += len(text)
         return text
 
-    def _release(self, decoded: str) -> str:
+    def _release(self, decoded: str, heeds_stops: bool) -> str:
         text = self._held + decoded
         found = [(text.find(stop), len(stop), stop) for stop in self._stops if stop in text]
-        if found and len(self.tokens) > self._params.min_tokens:
+        if found and heeds_stops and len(self.tokens) > self._params.min_tokens:
             start, length, self.stop_reason = min(found)
             self.finish_reason = "stop"
             return text[: start + length if self._params.include_stop_str_in_output else start]

@@ -4,29 +4,26 @@ Keys come in the schema's order. Outside of JSON, a string's length and pattern 
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
-from warmkv.engine.frontend.arguments import Schema, property_schema, resolved, types_of
+from warmkv.engine.frontend.arguments import MAX_KEY_CHARS, types_of
 from warmkv.engine.frontend.lark import Rules
+from warmkv.engine.frontend.object_shapes import Schema, Shape, Shapes, own_shape, resolved
 from warmkv.engine.frontend.reply_formats import Quoted, Tagged
+
+_ANY_KEY = rf"/[^<>\s]([^<>\n]{{0,{MAX_KEY_CHARS - 2}}}[^<>\s])?/"  # that the reader takes as it is
 
 
 def arguments_rule(rules: Rules, syntax: Tagged | Quoted | None, schema: Schema) -> str:
     if isinstance(syntax, Tagged):
-        return _tagged(rules, syntax, schema)
+        shapes = Shapes(schema)
+        options = [_tagged(rules, syntax, it, schema) for it in shapes.of(schema)]
+        rules.unenforced |= shapes.skipped
+        return rules.add(" | ".join(options))
     return (
         _QuotedGrammar(rules, syntax.quote, schema).value(schema) if syntax else rules.json(schema)
     )
-
-
-def _properties(schema: Schema) -> list[tuple[str, Schema, bool]]:
-    """Each one's key and schema, and whether it is required."""
-    properties, required = schema.get("properties"), schema.get("required")
-    keys = properties if isinstance(properties, dict) else ()
-    return [
-        (it, property_schema(schema, it), isinstance(required, list) and it in required)
-        for it in keys
-    ]
 
 
 def _listed(schema: Schema) -> list[Any] | None:
@@ -39,21 +36,35 @@ def _string(rules: Rules, schema: Schema, closer: str) -> str:
     return rules.text_until(closer)
 
 
-def _tagged(rules: Rules, syntax: Tagged, root: Schema) -> str:
-    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-    ending, arguments = syntax.padding + syntax.value_closer, []
-    for key, schema, is_required in _properties(root):
-        if types_of(schema, root) != {"string"}:
-            value = f"{rules.json({**schema, **definitions})} {rules.literal(ending)}"
-        elif values := _listed(resolved(schema, root)):
-            value = " | ".join(rules.literal(f"{it}{ending}") for it in values)
-        else:
-            value = _string(rules, resolved(schema, root), syntax.value_closer)
-        opening = rules.literal(syntax.key_opener + key + syntax.key_closer + syntax.padding)
-        arguments.append(
-            f"({opening} ({value}) {rules.literal(syntax.gap)}){'' if is_required else '?'}"
-        )
-    return " ".join(arguments)
+def _tagged(rules: Rules, syntax: Tagged, shape: Shape, root: Schema) -> str:
+    """Further keys are allowed where the schema says so, or names none and does not forbid them."""
+    opener, closer = map(rules.literal, (syntax.key_opener, syntax.key_closer + syntax.padding))
+
+    def argument(key: str, schema: Any) -> str:
+        value = _tagged_value(rules, syntax, schema if isinstance(schema, Mapping) else {}, root)
+        return f"({opener} {key} {closer} ({value}) {rules.literal(syntax.gap)})"
+
+    undeclared = sorted(shape.required - shape.properties.keys())
+    named = shape.properties | dict.fromkeys(undeclared, shape.others)
+    arguments = [
+        argument(json.dumps(key), it) + "?" * (key not in shape.required)
+        for key, it in named.items()
+    ]
+    names_none = not shape.properties and "properties" not in root
+    if shape.others is not False and (shape.others is not None or names_none):
+        key = rules.terminal(_ANY_KEY + "".join(f" & ~{json.dumps(it)}" for it in named))
+        arguments.append(argument(key, shape.others) + "*")
+    return rules.add(" ".join(arguments))
+
+
+def _tagged_value(rules: Rules, syntax: Tagged, schema: Schema, root: Schema) -> str:
+    ending = syntax.padding + syntax.value_closer
+    if schema and types_of(schema, root) != {"string"}:
+        definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+        return f"{rules.json({**schema, **definitions})} {rules.literal(ending)}"
+    if values := _listed(resolved(schema, root)):
+        return " | ".join(rules.literal(f"{it}{ending}") for it in values)
+    return _string(rules, resolved(schema, root), syntax.value_closer)
 
 
 class _QuotedGrammar:
@@ -98,10 +109,11 @@ class _QuotedGrammar:
             )
         # From the last property back: all from here on, as the first one given and after a comma.
         first = later = '""'
-        for key, inner, is_required in reversed(_properties(schema)):
+        properties, required, _ = own_shape(schema)
+        for key, inner in reversed(properties.items()):
             entry = f"{json.dumps(f'{key}:')} {self.value(inner)} {later}"
-            first = rules.add(entry if is_required else f"{entry} | {first}")
-            later = rules.add(f'"," {entry}' if is_required else f'"," {entry} | {later}')
+            first = rules.add(entry if key in required else f"{entry} | {first}")
+            later = rules.add(f'"," {entry}' if key in required else f'"," {entry} | {later}')
         return f'"{{" {first} "}}"'
 
     def _list(self, opener: str, item: str, closer: str) -> str:

@@ -1,16 +1,15 @@
 """Turns a call's arguments into JSON text while they stream, however the model writes them."""
 
+import contextlib
 import json
 import re
-from collections.abc import Mapping
 from typing import Any, NoReturn, Protocol
 
 import regex
 
 from warmkv.engine.frontend.markers import find_first
+from warmkv.engine.frontend.object_shapes import Schema, Shapes, resolved
 from warmkv.engine.frontend.reply_formats import Quoted, Tagged
-
-Schema = Mapping[str, Any]
 
 MAX_KEY_CHARS = 256
 _JSON_TYPES = {
@@ -22,6 +21,7 @@ _JSON_TYPES = {
     list: {"array"},
     dict: {"object"},
 }
+_JSON_KEY = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*+")\s*:\s*')
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as some templates print them
 
 
@@ -43,19 +43,13 @@ def loosely(literal: str) -> str:
     return "".join(rf"\s*{re.escape(it)}" for it in re.split(r"\s+|(?<=>)(?=<)", literal) if it)
 
 
-def property_schema(parameters: Schema, key: str) -> Schema:
-    properties = parameters.get("properties")
-    found = properties.get(key) if isinstance(properties, Mapping) else None
-    return found if isinstance(found, Mapping) else {}
-
-
-def resolved(schema: Any, root: Schema) -> Schema:
-    """What a local `$ref` points at. Anything that is not a schema allows every value."""
-    if isinstance(schema, Mapping) and isinstance(path := schema.get("$ref"), str):
-        schema = root
-        for step in path.split("/")[1:]:
-            schema = schema.get(step) if isinstance(schema, Mapping) else None
-    return schema if isinstance(schema, Mapping) else {}
+def cut_arguments(text: str) -> dict[str, Any]:
+    """The whole members of a JSON object that was cut, and a last string as far as it goes."""
+    members, at, decoder, text = {}, 0, json.JSONDecoder(), text + '"'
+    with contextlib.suppress(ValueError, RecursionError):
+        while key := _JSON_KEY.match(text, at):
+            members[json.loads(key[1])], at = decoder.raw_decode(text, key.end())
+    return members
 
 
 def types_of(schema: Schema, root: Schema, depth: int = 3) -> set[str]:
@@ -102,7 +96,7 @@ class _TaggedReader:
 
     def __init__(self, syntax: Tagged, parameters: Schema) -> None:
         self.closed = False
-        self._parameters, self._padding = parameters, syntax.padding
+        self._parameters, self._shapes = parameters, Shapes(parameters).of(parameters)
         self._closers = syntax.padding + syntax.value_closer, syntax.value_closer
         key = rf"([^<>]{{1,{MAX_KEY_CHARS}}}?)"
         ending = rf"(?:{syntax.padding}|(?=[^{syntax.padding}]))" if syntax.padding else ""
@@ -124,7 +118,7 @@ class _TaggedReader:
                 if key.partial:
                     break
                 name, at = key[1].strip(), key.end()
-                self._types = types_of(property_schema(self._parameters, name), self._parameters)
+                self._types = self._types_of(name)
                 quote = '"' * (self._types == {"string"})
                 written += f"{self._before_key}{_dump(name)}: {quote}"
                 self._before_key = ", "
@@ -139,6 +133,11 @@ class _TaggedReader:
                 break
             self._types, self._value = None, ""
         return at, written
+
+    def _types_of(self, key: str) -> set[str]:
+        named = [it.properties[key] for it in self._shapes if key in it.properties]
+        schemas = named or [it.others for it in self._shapes]
+        return set().union(*(types_of(it, self._parameters) for it in schemas))
 
 
 class _QuotedReader:

@@ -12,7 +12,8 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from warmkv.engine.errors import RequestError, StartupError
+from warmkv.engine.errors import ContextLengthError, RequestError, StartupError
+from warmkv.engine.frontend.arguments import cut_arguments
 from warmkv.engine.frontend.conversation import Abilities, adapt, with_tools_as_text
 from warmkv.engine.frontend.reply_formats import (
     HERMES,
@@ -36,14 +37,9 @@ _PROBE_TOOL = {
         "parameters": {"type": "object", "properties": {}},
     },
 }
-_USER, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}
+_USER, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "warmkv_answer"}
+_RESULT = {"role": "tool", "tool_call_id": "probe", "content": "!"}
 _NEAREST_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
-_PROBE_CALL = {
-    "role": "assistant",
-    "tool_calls": [
-        {"id": "probe", "function": {"name": _PROBE_NAME, "arguments": {_PROBE_NAME: 1}}}
-    ],
-}
 
 
 class ChatTemplate:
@@ -71,19 +67,12 @@ class ChatTemplate:
         self._own_format = form = recognize(TOOL_FORMATS, source)
 
         self._takes_tools, self._abilities = True, Abilities()  # for the probes
+        self._no_tools: list[Any] | None = None
         self._takes_tools = self._shows_probe([_USER], tools=[_PROBE_TOOL])
-        first = {"role": "system", "content": _PROBE_NAME}
-        system, repeat = {"role": "system"}, _USER | {"content": _PROBE_NAME}
-        if self._shows_probe([repeat]):  # else it is no ordinary template, and is left alone
-            self._abilities = Abilities(
-                # Arguments that are not JSON cannot be written out here.
-                calls=not form
-                or bool(form.arguments)
-                or self._shows_probe([_USER, _PROBE_CALL], default=True),
-                system=self._shows_probe([first, _USER]),
-                later_system=self._shows_probe([system, _USER, _ANSWER, first, _USER]),
-                repeated_roles=self._shows_probe([_USER, repeat]),
-            )
+        if self._takes_tools and not self._shows_probe([_USER | {"content": _PROBE_NAME}]):
+            self._no_tools = []  # it loops over them without asking whether there are any
+        self._shows_arguments = self._shows_probe([_USER, _call({_PROBE_NAME: 1})])
+        self._abilities = self._probe_abilities()
         self.has_own_calls = self._takes_tools and form is not None
         self.tool_format = form if form and self._takes_tools else HERMES
 
@@ -107,13 +96,18 @@ class ChatTemplate:
             raise RequestError(
                 f"chat_template_kwargs must not set {min(taken)!r}.", "chat_template_kwargs"
             )
-        conversation, form = [self._normalize(message) for message in messages], self._own_format
+        try:
+            conversation = [self._normalize(message) for message in messages]
+            tools = tools and [self._escaped(tool) for tool in tools]
+        except RecursionError:
+            raise RequestError("A call or a tool is nested too deeply.", "messages") from None
+        form = self._own_format
         if tools and not (self._takes_tools and (form or not expects_calls)):
             conversation, tools, form = with_tools_as_text(conversation, tools), None, None
         try:
             prompt = self._pretrained.apply_chat_template(
                 adapt(conversation, self.thoughts, form, self._abilities),
-                tools=[self._described(tool) for tool in tools] if tools else None,
+                tools=[self._described(tool) for tool in tools] if tools else self._no_tools,
                 add_generation_prompt=add_generation_prompt and not continue_final_message,
                 continue_final_message=continue_final_message,
                 tokenize=False,
@@ -126,6 +120,18 @@ class ChatTemplate:
             ) from error
         assert isinstance(prompt, str)
         return prompt
+
+    def check_length(self, messages: Sequence[Message], tools: Sequence[Any], limit: int) -> None:
+        """Before `render`, whose time goes into loops over keys. Each takes a token at least."""
+        calls = (it for message in messages for it in message.get("tool_calls") or ())
+        data = [*tools, *(it["function"].get("arguments") for it in calls if self._shows_arguments)]
+        keys = sum((it if isinstance(it, str) else json.dumps(it)).count('":') for it in data)
+        if keys > limit:
+            raise ContextLengthError(
+                f"This model's maximum context length is {limit} tokens, but the tools and their "
+                f"calls alone have {keys} keys.",
+                "messages",
+            )
 
     def encode(self, prompt: str, *, add_special_tokens: bool, limit: int) -> array[int]:
         return self._tokenizer.encode(
@@ -153,11 +159,32 @@ class ChatTemplate:
             return {**tool, "function": {"description": "", **tool["function"]}}
         return dict(tool)
 
+    def _probe_abilities(self) -> Abilities:
+        shows, form = self._shows_probe, self._own_format
+        system, user = ({"role": it, "content": _PROBE_NAME} for it in ("system", "user"))
+        if not shows([user]):  # it is no ordinary template, and is left alone
+            return Abilities()
+        later, called = [{"role": "system"}, _USER, _ANSWER, system, _USER], [_USER, _call({})]
+        return Abilities(
+            # Arguments that are not JSON cannot be written out here.
+            calls=not form
+            or bool(form.arguments)
+            or shows([_USER, _call({_PROBE_NAME: 1}, _PROBE_NAME)], default=True),
+            system=shows([system, _USER]),
+            later_system=shows(later, after=_ANSWER["content"]),  # some move it to the start
+            repeated_roles=shows([_USER, user]),
+            # These two are lacking only if the same call or result is shown otherwise.
+            user_after_result=shows([*called, _RESULT, user])
+            or not shows([*called, _RESULT | {"content": _PROBE_NAME}]),
+            text_arguments=shows([_USER, _call(_PROBE_NAME)]) or not self._shows_arguments,
+        )
+
     def _shows_probe(
-        self, messages: list[Message], *, default: bool = False, **options: Any
+        self, messages: Sequence[Message], *, after: str = "", default: bool = False, **options: Any
     ) -> bool:
         try:
-            return _PROBE_NAME in self.render(messages, **options)
+            prompt = self.render(messages, **options)
+            return _PROBE_NAME in prompt[max(prompt.find(after), 0) :]
         except RequestError as error:
             if isinstance(cause := error.__cause__, TemplateSyntaxError):
                 raise StartupError(
@@ -169,17 +196,35 @@ class ChatTemplate:
         """Templates expect text as content, and test for the presence of other keys."""
         normal = {key: value for key, value in message.items() if value not in (None, [])}
         normal["content"] = _text_of(normal.get("content", normal.get("refusal", "")))
-        if normal.get("role") in ("user", "tool") and self._escapes:
-            for key in ("content", "name"):
-                if isinstance(normal.get(key), str):
-                    normal[key] = self._controls.escape(normal[key])
+        if normal.get("role") in ("user", "tool"):
+            normal = self._escaped(normal)
         if reasoning := normal.pop("reasoning", None):
             normal.setdefault("reasoning_content", reasoning)
         if normal.get("role") == "developer" and not self._knows_developer:
             normal["role"] = "system"
         if "tool_calls" in normal:
-            normal["tool_calls"] = [_decode_call(call) for call in normal["tool_calls"]]
+            normal["tool_calls"] = self._escaped(list(map(self._decoded, normal["tool_calls"])))
         return normal
+
+    def _decoded(self, call: Mapping[str, Any]) -> dict[str, Any]:
+        """The API carries arguments as JSON text, but a template encodes them itself."""
+        given = arguments = call["function"].get("arguments") or {}
+        if isinstance(given, str):
+            # Refusing a call that was cut short would end its conversation.
+            with contextlib.suppress(ValueError, RecursionError):
+                arguments = json.loads(given)
+            if not (isinstance(arguments, dict) or self._abilities.text_arguments):
+                arguments = cut_arguments(given)
+        return {**call, "function": {**call["function"], "arguments": arguments}}
+
+    def _escaped(self, data: Any) -> Any:
+        return self._controls.escape_all(data) if self._escapes else data
+
+
+def _call(arguments: Any, name: str = "f") -> Message:
+    function = {"name": name, "arguments": arguments}
+    call = {"id": "probe", "type": "function", "function": function}
+    return {"role": "assistant", "tool_calls": [call]}
 
 
 def _read_template(setting: str) -> str:
@@ -203,13 +248,3 @@ def _text_of(content: str | Sequence[Mapping[str, Any]]) -> str:
         if not isinstance(part.get(kind), str):
             raise RequestError(f"A content part of type {kind!r} needs {kind!r}.", "messages")
     return "\n".join(part[part["type"]] for part in content)
-
-
-def _decode_call(call: Mapping[str, Any]) -> dict[str, Any]:
-    """The API carries arguments as JSON text, but a template encodes them itself."""
-    arguments = call["function"].get("arguments") or {}
-    if isinstance(arguments, str):
-        # A call that was cut short stays text: refusing it would end its conversation.
-        with contextlib.suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)
-    return {**call, "function": {**call["function"], "arguments": arguments}}

@@ -7,8 +7,9 @@ tokenizes with a twin of the tokenizer that knows those tokens by their secret n
 
 import re
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cached_property
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -30,6 +31,14 @@ class ControlTokens:
         return self._candidates.sub(
             lambda it: it[0][0] + self._mark + it[0][1:] if it[0] in self._names else it[0], text
         )
+
+    def escape_all(self, data: Any) -> Any:
+        """A copy of JSON data, with its keys and strings escaped."""
+        if isinstance(data, Mapping):
+            return {self.escape_all(key): self.escape_all(it) for key, it in data.items()}
+        if isinstance(data, list):
+            return list(map(self.escape_all, data))
+        return self.escape(data) if isinstance(data, str) else data
 
     def unescape(self, text: str) -> str:
         return text.replace(self._mark, "")

@@ -1,15 +1,15 @@
 """Brings a conversation into the shape that its template takes."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from hashlib import sha256
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from warmkv.engine.frontend.reply_formats import HERMES, Thoughts, ToolFormat
 
 Turn = dict[str, Any]
 
-_SYSTEM_ROLES = ("system", "developer")
 _TOOL_INSTRUCTIONS = """\
 You can call these tools:
 {tools}
@@ -26,6 +26,8 @@ class Abilities(NamedTuple):
     system: bool = True
     later_system: bool = True  # in any place but the first
     repeated_roles: bool = True
+    user_after_result: bool = True
+    text_arguments: bool = True  # of a call, in place of an object
 
 
 def adapt(
@@ -35,7 +37,9 @@ def adapt(
     if not abilities.later_system:
         conversation = _with_one_system_turn(conversation, abilities.system)
     if not abilities.repeated_roles:
-        conversation = _merged(conversation)
+        conversation = _folded(conversation, _repeats_role)
+    if not abilities.user_after_result:  # as part of the result, it leaves the prefix as it was
+        conversation = _folded(conversation, _follows_result)
     if form and form.separator is None:
         conversation = _one_call_a_turn(conversation)
     if form and form.is_in_metadata:
@@ -60,18 +64,17 @@ def with_tools_as_text(conversation: list[Turn], tools: Sequence[Mapping[str, An
         tools="\n".join(json.dumps(it.get("function", it), ensure_ascii=False) for it in tools),
         call=HERMES.write([("TOOL_NAME", '{"PARAMETER": "VALUE"}')]),
     )
-    turns: list[Turn] = []
-    for previous, turn in zip([{}, *conversation], conversation, strict=False):
+    for turn in conversation:
         if turn.get("role") == "tool":
-            result = f"<tool_response>\n{turn['content']}\n</tool_response>"
-            if previous.get("role") == "tool":
-                result = f"{turns.pop()['content']}\n{result}"
-            turn = {"role": "user", "content": result}
+            turn["content"] = f"<tool_response>\n{turn['content']}\n</tool_response>"
         elif calls := turn.pop("tool_calls", ()):
             turn["content"] += "\n" * bool(turn["content"]) + _written(calls, HERMES)
-        turns.append(turn)
-    if turns and turns[0].get("role") in _SYSTEM_ROLES:
-        return [_joined(turns[0], {"content": instructions}), *turns[1:]]
+    turns = [
+        {"role": "user", "content": it["content"]} if it.get("role") == "tool" else it
+        for it in _folded(conversation, _are_results, "\n")
+    ]
+    if turns and _is_system(turns[0]):
+        return [_joined([turns[0], {"content": instructions}], "\n\n"), *turns[1:]]
     return [{"role": "system", "content": instructions}, *turns]
 
 
@@ -79,33 +82,46 @@ def _written(calls: Sequence[Turn], form: ToolFormat) -> str:
     return form.write((it["function"]["name"], it["function"]["arguments"]) for it in calls)
 
 
-def _joined(first: Turn, second: Turn) -> Turn:
-    content = "\n\n".join(filter(None, [first["content"], second["content"]]))
-    return second | first | {"content": content}
+def _folded(
+    conversation: list[Turn], belongs: Callable[[list[Turn], Turn], bool], gap: str = "\n\n"
+) -> list[Turn]:
+    """Joins each turn to the run of turns before it, if it `belongs` there."""
+    runs: list[list[Turn]] = []
+    for turn in conversation:
+        if runs and belongs(runs[-1], turn):
+            runs[-1].append(turn)
+        else:
+            runs.append([turn])
+    return [_joined(run, gap) for run in runs]
+
+
+def _joined(run: list[Turn], gap: str) -> Turn:
+    """Where turns have the same key, the earliest holds."""
+    fields = {key: value for turn in reversed(run) for key, value in turn.items()}
+    return fields | {"content": gap.join(filter(None, (turn["content"] for turn in run)))}
+
+
+def _repeats_role(run: list[Turn], turn: Turn) -> bool:
+    return run[0].get("role") == turn.get("role") != "tool" and "tool_calls" not in run[-1]
+
+
+def _follows_result(run: list[Turn], turn: Turn) -> bool:
+    return run[0].get("role") == "tool" and turn.get("role") == "user"
+
+
+def _are_results(run: list[Turn], turn: Turn) -> bool:
+    return run[0].get("role") == turn.get("role") == "tool"
 
 
 def _with_one_system_turn(conversation: list[Turn], takes_system: bool) -> list[Turn]:
     """A later one stays in its place, as the user's. Moving it up would change the prefix."""
-    turns: list[Turn] = []
-    for turn in conversation:
-        if turn.get("role") not in _SYSTEM_ROLES or (takes_system and not turns):
-            turns.append(turn)
-        elif turns and turns[-1].get("role") in _SYSTEM_ROLES:
-            turns[-1] = _joined(turns[-1], turn)
-        else:
-            turns.append(turn | {"role": "user"})
-    return turns
+    first = list(takewhile(lambda it: takes_system and _is_system(it), conversation))
+    rest = [it | {"role": "user"} if _is_system(it) else it for it in conversation[len(first) :]]
+    return [_joined(first, "\n\n"), *rest] if first else rest
 
 
-def _merged(conversation: list[Turn]) -> list[Turn]:
-    turns: list[Turn] = []
-    for turn in conversation:
-        role = turn.get("role")
-        is_repeat = turns and role == turns[-1].get("role") and role != "tool"
-        if is_repeat and "tool_calls" not in turns[-1]:
-            turn = _joined(turns.pop(), turn)
-        turns.append(turn)
-    return turns
+def _is_system(turn: Turn) -> bool:
+    return turn.get("role") in ("system", "developer")
 
 
 def _one_call_a_turn(conversation: list[Turn]) -> list[Turn]:

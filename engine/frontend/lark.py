@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from warmkv.engine.errors import RequestError
-from warmkv.engine.frontend.arguments import Schema
+from warmkv.engine.frontend.object_shapes import Schema
 from warmkv.engine.frontend.tokenizer import MARKER, Tokenizer
 
 MAX_GRAMMAR_CHARS = 256 * 2**10
@@ -47,6 +47,18 @@ class Rules:
             self._shared[body] = self.define(self.reserve(), body)
         return self._shared[body]
 
+    def terminal(self, body: str) -> str:
+        if body not in self._shared:
+            self._shared[body] = self.define(f"TEXT_{len(self._rules)}", body)
+        return self._shared[body]
+
+    def shortest(self, body: str) -> str:
+        """A terminal that ends as soon as it matches, even if another could go on."""
+        if body not in self._shared:
+            name = self._shared[body] = f"text_{len(self._rules)}"
+            self.define(f"{name}[lazy]", self.define(name.upper(), body))
+        return self._shared[body]
+
     def json(self, schema: Schema, whitespace_pattern: str | None = None) -> str:
         """A rule of its own for each schema, so that its `$ref`s keep their root."""
         style = {"whitespace_pattern": whitespace_pattern} if whitespace_pattern else _JSON_STYLE
@@ -64,23 +76,15 @@ class Rules:
         return " ".join(parts + [json.dumps(plain)] * bool(plain))
 
     def text_until(self, closer: str, not_starting: Sequence[str] = ()) -> str:
-        """Any text, and then `closer`."""
+        """Any text, and then `closer`. `not_starting` are literals or patterns, in Lark."""
         if self._tokenizer.control_token(next(filter(None, _pieces(closer)))) is not None:
             # Spelled in ordinary tokens, the closer would end the text for the parser alone.
-            return self.add(f"{self.text_without(closer, not_starting)} {self.literal(closer)}")
-        body = f"({_ANY} {json.dumps(closer)}){_unless_starting(not_starting)}"
-        if body not in self._shared:
-            name = self._shared[body] = f"text_{len(self._rules)}"
-            self.define(f"{name}[lazy]", self.define(name.upper(), body))
-        return self._shared[body]
+            return self.add(f"{self.text_without([closer], not_starting)} {self.literal(closer)}")
+        return self.shortest(f"({_ANY} {json.dumps(closer)}){_unless_starting(not_starting)}")
 
-    def text_without(self, marker: str, not_starting: Sequence[str] = ()) -> str:
-        """An empty `marker` rules nothing out."""
-        without = f" & ~({_ANY} {json.dumps(marker)} {_ANY})" * bool(marker)
-        body = _ANY + without + _unless_starting(not_starting)
-        if body not in self._shared:
-            self._shared[body] = self.define(f"TEXT_{len(self._rules)}", body)
-        return self._shared[body]
+    def text_without(self, markers: Sequence[str], not_starting: Sequence[str] = ()) -> str:
+        without = "".join(f" & ~({_ANY} {json.dumps(it)} {_ANY})" for it in markers)
+        return self.terminal(_ANY + without + _unless_starting(not_starting))
 
 
 def _pieces(text: str) -> list[str]:
@@ -89,4 +93,4 @@ def _pieces(text: str) -> list[str]:
 
 def _unless_starting(beginnings: Sequence[str]) -> str:
     """The lexer takes the longest match, so free text would swallow any of these."""
-    return "".join(f" & ~({json.dumps(it)} {_ANY})" for it in beginnings)
+    return "".join(f" & ~({it} {_ANY})" for it in beginnings)

@@ -14,8 +14,8 @@ from tqdm.auto import tqdm
 
 from warmkv.engine.errors import RequestError
 from warmkv.engine.frontend.answer import Answer, Piece
-from warmkv.engine.frontend.arguments import Schema
 from warmkv.engine.frontend.chat_template import ChatTemplate, Message
+from warmkv.engine.frontend.object_shapes import Schema
 from warmkv.engine.frontend.outputs import (
     CompletionOutput,
     RequestOutput,

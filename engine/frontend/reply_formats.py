@@ -4,11 +4,14 @@ A format stands here as its chat template writes it. The parser allows any white
 """
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass, replace
 from typing import Any, Literal, TypeVar
 
 NAME = "\0"  # in a head: the tool's name
+# A pattern for the start of a call that is a JSON object. Llama 3 often writes a type first.
+BEFORE_NAME = r'\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"'
 
 Thinking = Literal["never", "optional", "begun"]  # of an answer, by what its prompt ends with
 
@@ -55,7 +58,7 @@ class ToolFormat:
     """
 
     name: str
-    signs: tuple[str, ...]
+    signs: tuple[str | re.Pattern[str], ...]
     opener: str = ""
     lead: str = ""
     head: str
@@ -133,7 +136,8 @@ HERMES = ToolFormat(
 )
 LLAMA3 = ToolFormat(
     name="Llama 3",
-    signs=('"parameters":',),
+    # Many templates describe a tool with both keys, but have its description between them.
+    signs=(re.compile(r'\{"name":[^:]{0,200}"parameters":'),),
     head=f'{{"name": "{NAME}", "parameters": ',
     tail="}",
     other_separator=";",
@@ -237,4 +241,8 @@ F = TypeVar("F", Thoughts, ToolFormat)
 
 def recognize(formats: Iterable[F], template: str) -> F | None:
     source = template.replace("\\n", "\n").replace("\\", "")
-    return next((it for it in formats if all(sign in source for sign in it.signs)), None)
+
+    def has(sign: str | re.Pattern[str]) -> bool:
+        return sign in source if isinstance(sign, str) else bool(sign.search(source))
+
+    return next((it for it in formats if all(map(has, it.signs))), None)

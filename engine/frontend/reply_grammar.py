@@ -1,23 +1,33 @@
 """Writes the grammar, in llguidance's Lark syntax, of an answer that must have some form."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from warmkv.engine.errors import RequestError
 from warmkv.engine.frontend.argument_grammar import arguments_rule
-from warmkv.engine.frontend.arguments import Schema
 from warmkv.engine.frontend.lark import MAX_GRAMMAR_CHARS, Rules
-from warmkv.engine.frontend.reply_formats import NAME, THINK, Thinking, Thoughts, ToolFormat
+from warmkv.engine.frontend.object_shapes import Schema
+from warmkv.engine.frontend.reply_formats import (
+    BEFORE_NAME,
+    NAME,
+    THINK,
+    Thinking,
+    Thoughts,
+    ToolFormat,
+)
 from warmkv.engine.frontend.schema_relaxation import check_width, relax
 from warmkv.engine.frontend.tokenizer import Tokenizer
 from warmkv.engine.scheduler.sampling_params import StructuredOutputsParams
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+_SPACE = r"/\s*/"
+_LARK_START = re.compile(r"^[ \t]*[?!]?start\s*:", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -66,7 +76,8 @@ def compile_reply(tokenizer: Tokenizer, reply: Reply, tenant: str = "") -> Gramm
             }
             calls = replace(calls, parameters=parameters)
         source, unenforced, _ = compiled(replace(reply, content=content, calls=calls))
-        return Grammar(source, unenforced | own | of_tools, schema if own else None)
+        is_checked = own - {"format"}  # which only annotates
+        return Grammar(source, unenforced | own | of_tools, schema if is_checked else None)
 
     try:
         _check_size([it for it in (schema, *tools.values()) if it])
@@ -87,7 +98,11 @@ def compile_reply(tokenizer: Tokenizer, reply: Reply, tenant: str = "") -> Gramm
 
 
 def _check_size(schemas: list[Schema]) -> None:
-    if len(json.dumps(schemas)) > MAX_GRAMMAR_CHARS:
+    try:
+        length = len(json.dumps(schemas, allow_nan=False))
+    except ValueError:
+        raise RequestError("A schema has a number that is not finite.") from None
+    if length > MAX_GRAMMAR_CHARS:
         raise RequestError(f"Schemas may have {MAX_GRAMMAR_CHARS} characters in all.")
     for schema in schemas:
         check_width(schema)
@@ -135,32 +150,62 @@ def _content(rules: Rules, content: StructuredOutputsParams) -> str:
     assert content.grammar is not None
     if len(content.grammar) > MAX_GRAMMAR_CHARS:
         raise RequestError(f"A grammar may have {MAX_GRAMMAR_CHARS} characters.")
+    source = content.grammar
     try:
-        return rules.add(f"%lark {{\n{any_to_lark(content.grammar)}\n}}")
+        source = source if _LARK_START.search(source) else gbnf_to_lark(source)
     except Exception as error:  # the converter raises nothing narrower
         raise RequestError(f"The grammar is neither GBNF nor Lark: {error}") from None
+    return rules.add(f"%lark {{\n{source}\n}}")
 
 
 def _text_and_calls(rules: Rules, reply: Reply, calls: Calls) -> list[str]:
-    form, thoughts, rest = calls.tool_format, reply.thoughts, _calls(rules, calls)
-    reserved = [thoughts.opener] * (reply.thinking == "optional")
+    """No text may be what the parser takes for a call, since its arguments would be free."""
+    form, thoughts = calls.tool_format, reply.thoughts
+    reserved = [json.dumps(thoughts.opener)] * (reply.thinking == "optional")
     if not form.opener:
-        heads = [form.head.replace(NAME, name) for name in calls.parameters]
-        return [rules.text_without("", reserved + heads), rest]
+        bare = _text_or_object if form.is_object else _text_or_named
+        return bare(rules, calls, [f"{_SPACE} {it}" for it in reserved])
+    openers, rest = [form.opener, *form.other_openers], _calls(rules, calls)
     if thoughts.is_channel:
-        text = f"{rules.literal(thoughts.answer_opener)} {rules.text_without('')}"
+        text = f"{rules.literal(thoughts.answer_opener)} {rules.text_without(openers)}"
         return [text, f"{rules.literal(form.opener)} {rest}"]
-    openers = (rules.text_until(it, reserved) for it in (form.opener, *form.other_openers))
-    return [rules.text_without(form.opener, reserved), f"({' | '.join(openers)}) {rest}"]
+    before = " | ".join(rules.text_until(it, reserved) for it in openers)
+    return [rules.text_without([form.opener], reserved), f"({before}) {rest}"]
 
 
-def _calls(rules: Rules, calls: Calls) -> str:
-    """From after the opener."""
+def _text_or_object(rules: Rules, calls: Calls, reserved: list[str]) -> list[str]:
+    """An object is a call if it begins with a tool's name. For a parser with `only_name_first`.
+
+    The tools share one terminal up to the name: one for each would exceed the lexer's limits.
+    """
+    start, key = f"/{BEFORE_NAME}/", rules.terminal(r'/,\s{0,8}"parameters": ?/')
+    call = _calls(rules, calls, lambda it: json.dumps(f'{it}"') + f" {key}")
+    other = rules.text_without([], [f'{_any_of(calls.parameters)} "\\""'])
+    text = rules.text_without([], [*reserved, start])
+    return [text, f"{rules.shortest(start)} ({call} | {other})"]
+
+
+def _text_or_named(rules: Rules, calls: Calls, reserved: list[str]) -> list[str]:
+    """An answer is a call if it begins with a tool's name, and then a new line or an object."""
+    like_call = rf"{_SPACE} {_any_of(calls.parameters)} /\n|\s*\{{/"
+    head = calls.tool_format.head
+    call = _calls(
+        rules, calls, lambda it: rules.terminal(rf"/\n*/ {json.dumps(head.replace(NAME, it))}")
+    )
+    return [rules.text_without([], [*reserved, like_call]), call]
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return f"({' | '.join(map(json.dumps, texts))})"
+
+
+def _calls(rules: Rules, calls: Calls, head: Callable[[str], str] | None = None) -> str:
+    """From after the opener. `head` takes a tool's name, and replaces the format's own."""
     form, alternatives = calls.tool_format, []
     for name, parameters in calls.parameters.items():
         schema = {**(parameters or _NO_PARAMETERS), "type": "object"}
-        arguments = arguments_rule(rules, form.arguments, schema)
-        alternatives.append(f"{rules.literal(form.head.replace(NAME, name))} {arguments}")
+        start = head(name) if head else rules.literal(form.head.replace(NAME, name))
+        alternatives.append(f"{start} {arguments_rule(rules, form.arguments, schema)}")
     call = rules.add(f"({' | '.join(alternatives)}) {rules.literal(form.tail)}")
     more = f"({rules.literal(form.separator)} {call})*" if calls.parallel and form.separator else ""
     return f"{rules.literal(form.lead)} {call} {more} {rules.literal(form.closer)}"

@@ -10,17 +10,22 @@ import regex
 from warmkv.engine.frontend.arguments import (
     ArgumentReader,
     ObjectScanner,
-    Schema,
     argument_reader,
     loosely,
 )
 from warmkv.engine.frontend.markers import find_first
+from warmkv.engine.frontend.object_shapes import Schema
 from warmkv.engine.frontend.reply import Arguments, Call, Part, Reasoning, Text, extend
-from warmkv.engine.frontend.reply_formats import NAME, THINK, Tagged, Thoughts, ToolFormat
-
-_OBJECT_HEAD = re.compile(
-    r'\s*\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
+from warmkv.engine.frontend.reply_formats import (
+    BEFORE_NAME,
+    NAME,
+    THINK,
+    Tagged,
+    Thoughts,
+    ToolFormat,
 )
+
+_OBJECT_HEAD = re.compile(BEFORE_NAME + r'([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
 
 
 class ReplyParser:
@@ -38,11 +43,12 @@ class ReplyParser:
         tool_format: ToolFormat | None = None,
         tools: Mapping[str, Schema | None] | None = None,  # their parameters, by name
         parallel_calls: bool = True,  # if not, all that follows the first call is dropped
+        only_name_first: bool = False,  # under a grammar, which holds no other call to its schema
     ) -> None:
         self.calls = 0
         self.in_call = False  # the arguments of the last call are incomplete
         self._thoughts, self._format, self._tools = thoughts, tool_format, tools or {}
-        self._parallel_calls = parallel_calls
+        self._parallel_calls, self._only_name_first = parallel_calls, only_name_first
         self._state: State = self._reasoning_start if thinking else self._start
         self._text = ""
         self._is_last = False
@@ -122,7 +128,8 @@ class ReplyParser:
             self._scanner.read(self._text[self._scanner.length :])
             if not (self._scanner.closed or self._is_last):
                 return None
-            if call := self._decode_call(self._text[: self._scanner.length]):
+            whole = self._text[: self._scanner.length]
+            if not self._only_name_first and (call := self._decode_call(whole)):
                 # Rewritten as what follows the head of a call in the usual order.
                 self._text = call[1] + "}" + self._text[self._scanner.length :]
                 return self._begin_call(call[0])

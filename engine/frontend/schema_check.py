@@ -3,17 +3,22 @@
 import json
 import time
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 from typing import Any
 
 import regex
-from jsonschema import Draft202012Validator, ValidationError, validators
+from jsonschema import Draft7Validator, Draft202012Validator, ValidationError, validators
 from jsonschema.exceptions import best_match
 from referencing import Registry
 
-from warmkv.engine.frontend.arguments import Schema
+from warmkv.engine.frontend.object_shapes import Schema
+from warmkv.engine.frontend.schema_relaxation import portable
 
 MAX_CHECK_S = 2.0  # a schema can nest its `$ref`s, and a pattern backtrack, without end
 _MAX_MESSAGE_CHARS = 300
+
+_CURRENT: dict[str, Any] = dict(Draft202012Validator.VALIDATORS)
+_DRAFT_7: dict[str, Any] = dict(Draft7Validator.VALIDATORS)
 
 Errors = Iterator[ValidationError]
 
@@ -45,14 +50,44 @@ def _without_dialect(part: dict[str, Any]) -> dict[str, Any]:
     return {key: it for key, it in part.items() if key != "$schema" or not isinstance(it, str)}
 
 
+def _multiple_of(validator: Any, step: float, value: Any, schema: Schema) -> Errors:
+    """In decimals, as both were written: in floats, 0.07 is no multiple of 0.01."""
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
+        yield ValidationError(f"{value!r} is not a multiple of {step!r}")
+
+
+def _items(validator: Any, items: Any, value: Any, schema: Schema) -> Errors:
+    """Before 2020, a list of them was what `prefixItems` is now."""
+    if isinstance(items, list):
+        yield from _CURRENT["prefixItems"](validator, items, value, schema)
+        items, schema = schema.get("additionalItems", True), {"prefixItems": items}
+    yield from _CURRENT["items"](validator, items, value, schema)
+
+
+def _exclusive(keyword: str, inclusive: str) -> Callable[..., Errors]:
+    """In draft 4 it is a flag on the inclusive bound."""
+
+    def check(validator: Any, bound: Any, value: Any, schema: Schema) -> Errors:
+        bound = schema.get(inclusive, False) if bound is True else bound
+        if bound is not False:
+            yield from _CURRENT[keyword](validator, bound, value, schema)
+
+    return check
+
+
 class _Keywords:
-    """jsonschema's, under a deadline. Its patterns go to `regex`, which takes a timeout."""
+    """Those of any draft, under a deadline. Patterns go to `regex`, which takes a timeout."""
 
     def __init__(self, deadline: float) -> None:
         self._deadline = deadline
 
     def all(self) -> dict[str, Callable[..., Any]]:
-        keywords: dict[str, Any] = dict(Draft202012Validator.VALIDATORS) | {
+        keywords = _CURRENT | {
+            "dependencies": _DRAFT_7["dependencies"],
+            "exclusiveMaximum": _exclusive("exclusiveMaximum", "maximum"),
+            "exclusiveMinimum": _exclusive("exclusiveMinimum", "minimum"),
+            "items": _items,
+            "multipleOf": _multiple_of,
             "pattern": self._pattern,
             "patternProperties": self._pattern_properties,
             "additionalProperties": self._additional_properties,
@@ -72,7 +107,8 @@ class _Keywords:
         return left
 
     def _matches(self, pattern: str, text: str) -> bool:
-        return bool(regex.search(pattern, text, timeout=self._time_left_s(), concurrent=True))
+        left_s = self._time_left_s()
+        return bool(regex.search(portable(pattern), text, timeout=left_s, concurrent=True))
 
     def _pattern(self, validator: Any, pattern: str, value: Any, schema: Schema) -> Errors:
         if isinstance(value, str) and not self._matches(pattern, value):

@@ -1,6 +1,7 @@
 """Takes from a JSON schema what llguidance cannot enforce, and says what that was."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
@@ -9,8 +10,8 @@ import regex
 from llguidance import LLMatcher
 
 from warmkv.engine.errors import RequestError
-from warmkv.engine.frontend.arguments import Schema, resolved
 from warmkv.engine.frontend.grammar import failure_cause
+from warmkv.engine.frontend.object_shapes import Schema, Shape, Shapes, resolved
 
 MAX_OPTIONAL_PROPERTIES = 1000  # of one object; the time to compile grows with their square
 
@@ -35,10 +36,12 @@ _LOOK_AHEAD = regex.compile(
     regex.DOTALL,
 )
 _MAX_REWRITTEN_PATTERN_CHARS = 1024
+_ESCAPE_OR_CLASS = regex.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]?", regex.DOTALL)
+_MAX_SPELLED_CHARS = 2**16  # for one schema; nested dictionaries multiply
 
 
 def subschemas(schema: Any, place: str = "#") -> Iterator[tuple[dict[str, Any], str]]:
-    """Each one with its JSON pointer. The caller may change one before it takes the next."""
+    """Each one with its JSON pointer, and before those inside it."""
     if isinstance(schema, list):
         for index, item in enumerate(schema):
             yield from subschemas(item, f"{place}/{index}")
@@ -53,22 +56,44 @@ def subschemas(schema: Any, place: str = "#") -> Iterator[tuple[dict[str, Any], 
 
 
 def check_width(schema: Schema) -> None:
+    shapes = Shapes(schema)
     for part, place in subschemas(schema):
-        properties, required = part.get("properties"), part.get("required")
-        optional = len(properties) if isinstance(properties, dict) else 0
-        optional -= len(required) if isinstance(required, list) else 0
-        if optional > MAX_OPTIONAL_PROPERTIES:
+        if (optional := _width(shapes.of(part))) > MAX_OPTIONAL_PROPERTIES:
             raise RequestError(
                 f"The object at {place} has {optional} optional properties; "
                 f"the limit is {MAX_OPTIONAL_PROPERTIES}."
             )
 
 
+def _width(shapes: list[Shape]) -> int:
+    """The most optional properties of one shape, or that may come next in any of them.
+
+    The parser follows shapes side by side until a required property tells them apart.
+    """
+    totals, runs = [], Counter[int]()  # by a hash of the required properties before them
+    for shape in shapes:
+        totals.append(len(shape.properties.keys() - shape.required))
+        passed = 0
+        for key, inner in shape.properties.items():
+            if key in shape.required:
+                passed = hash((passed, key, str(inner.get("const", inner.get("enum")))))
+            else:
+                runs[passed] += 1
+    return max([*totals, *runs.values()])
+
+
+def portable(pattern: str) -> str:
+    """Only JavaScript, whose patterns schemas have, reads `[^]` as any character."""
+    return _ESCAPE_OR_CLASS.sub(lambda it: r"[\s\S]" if it[0] == "[^]" else it[0], pattern)
+
+
 def relax(schema: Schema, unenforced: set[str], *, keeps_one_of: bool) -> Schema:
     """A schema that allows all that `schema` does. Adds what it leaves out to `unenforced`."""
-    relaxed = deepcopy(dict(schema))
-    for part, place in subschemas(relaxed):
-        _spell_out_keys(part, schema)
+    relaxed, room = deepcopy(dict(schema)), _MAX_SPELLED_CHARS
+    for part, place in reversed(list(subschemas(relaxed))):  # so that inner ones have their size
+        room -= _spell_out_keys(part, schema, room)
+        if isinstance(part.get("pattern"), str):
+            part["pattern"] = portable(part["pattern"])
         for keyword in _NEVER_ENFORCED:
             if keyword in part and (part.pop(keyword) is not False or keyword != "uniqueItems"):
                 unenforced.add(keyword)
@@ -82,15 +107,23 @@ def relax(schema: Schema, unenforced: set[str], *, keeps_one_of: bool) -> Schema
     return relaxed
 
 
-def _spell_out_keys(part: dict[str, Any], root: Schema) -> None:
-    """A dictionary whose keys are an enum is an object with those properties."""
+def _spell_out_keys(part: dict[str, Any], root: Schema, room: int) -> int:
+    """A dictionary whose keys are an enum is an object with those properties.
+
+    Returns how many characters that takes. If they are more than `room`, it changes nothing.
+    """
     keys = resolved(part.get("propertyNames"), root).get("enum")
     is_plain = not part.keys() & {"properties", "patternProperties"}
-    if is_plain and isinstance(keys, list) and 0 < len(keys) <= MAX_OPTIONAL_PROPERTIES:
-        values = part.get("additionalProperties", True)
-        names = [key for key in keys if isinstance(key, str)]
-        del part["propertyNames"]
-        part |= {"properties": dict.fromkeys(names, values), "additionalProperties": False}
+    if not (is_plain and isinstance(keys, list) and 0 < len(keys) <= MAX_OPTIONAL_PROPERTIES):
+        return 0
+    values = part.get("additionalProperties", True)
+    names = [key for key in keys if isinstance(key, str)]
+    size = sum(map(len, names)) + len(names) * len(json.dumps(values))
+    if size > room:
+        return 0
+    del part["propertyNames"]
+    part |= {"properties": dict.fromkeys(names, values), "additionalProperties": False}
+    return size
 
 
 def _leave_out(part: dict[str, Any], keyword: str, cause: str, place: str) -> None:

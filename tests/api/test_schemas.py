@@ -1,6 +1,7 @@
 """What a grammar cannot enforce is named, and checked once the answer is whole."""
 
 import json
+from contextlib import nullcontext
 from decimal import Decimal
 from enum import StrEnum
 from pathlib import Path
@@ -10,9 +11,12 @@ import pydantic
 import pytest
 
 from tests.support.api import user
+from warmkv.deployments.api import schemas
+from warmkv.deployments.api.protocols.anthropic_body import CountTokensBody
+from warmkv.engine.errors import RequestError
 from warmkv.engine.frontend import schema_check
 from warmkv.engine.frontend.schema_check import schema_violation
-from warmkv.engine.frontend.schema_relaxation import relax
+from warmkv.engine.frontend.schema_relaxation import check_width, relax
 
 DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"  # as pydantic 2.12 writes it
 
@@ -118,3 +122,86 @@ def test_a_check_fetches_nothing_and_has_a_deadline(monkeypatch):
         (json.dumps({"a" * 99 + "!": 1}), {"patternProperties": {"^(a|aa)+$": {}}}),
     ]
     assert all("took too long" in schema_violation(*case) for case in endless)
+
+
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        ({"multipleOf": 0.01}, 0.07, 0.075),
+        ({"items": [{"type": "integer"}], "additionalItems": {"type": "null"}}, [1, None], [1, 1]),
+        ({"items": [{"type": "integer"}]}, [1, "a"], ["a"]),
+        ({"minimum": 0, "exclusiveMinimum": True}, 0.5, 0),
+        ({"maximum": 5, "exclusiveMaximum": True}, 4, 5),
+        ({"maximum": 5, "exclusiveMaximum": False}, 5, 6),
+        ({"exclusiveMinimum": 0}, 1, 0),
+        ({"dependencies": {"a": ["b"]}}, {"a": 1, "b": 1}, {"a": 1}),
+        ({"pattern": "^a[^]*$"}, "a\nb", "b"),
+    ],
+)
+def test_a_check_reads_each_draft_as_it_was_meant(schema, right, wrong):
+    assert schema_violation(json.dumps(right), schema) is None
+    assert "breaks" in schema_violation(json.dumps(wrong), schema)
+
+
+def test_an_unenforced_format_alone_causes_no_check(scripted):
+    scripted.say("1")  # no real fleet would, so only a check could object
+    body = asking_for({"type": "string", "format": "path"})
+    status, headers, _ = scripted.fetch("/v1/chat/completions", body)
+    assert (status, headers["x-warmkv-unenforced"]) == (200, "format")
+
+
+def test_nested_keyed_dictionaries_are_spelled_out_only_as_far_as_they_stay_small():
+    schema, unenforced = {"type": "null"}, set()
+    for _ in range(5):
+        schema = {"propertyNames": {"enum": list("abcdefghij")}, "additionalProperties": schema}
+    assert len(json.dumps(relax(schema, unenforced, keeps_one_of=True))) < 2**17
+    assert unenforced == {"propertyNames"}
+
+
+def wide(prefix, **first):
+    """600 optional properties, after some required ones."""
+    properties = {key: {"const": it} for key, it in first.items()}
+    return {
+        "properties": properties | {f"{prefix}{n}": {} for n in range(600)},
+        "required": [*first],
+    }
+
+
+@pytest.mark.parametrize(
+    ("schema", "is_refused"),
+    [
+        ({"allOf": [wide("a"), wide("b")]}, True),
+        ({"allOf": [wide("a"), wide("a")]}, False),
+        (wide("a") | {"$ref": "#/$defs/b", "$defs": {"b": wide("b")}}, True),
+        ({"anyOf": [wide("a"), wide("b")]}, True),
+        ({"oneOf": [wide("a", kind=1), wide("b", kind=1)]}, True),
+        ({"oneOf": [wide("a", kind=1), wide("b", kind=2)]}, False),
+        ({"properties": {"a": wide("a"), "b": wide("b")}}, False),
+    ],
+)
+def test_optional_properties_add_up_where_the_parser_meets_them_together(schema, is_refused):
+    with pytest.raises(RequestError, match="1200 optional") if is_refused else nullcontext():
+        check_width(schema)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("chat/completions", asking_for({"maximum": 7})),
+        ("responses", {"tools": [{"type": "function", "name": "f", "parameters": {"maximum": 7}}]}),
+        ("responses", {"text": {"format": {"type": "text", "schema": {"maximum": 7}}}}),
+    ],
+)
+def test_a_number_beyond_floats_in_a_schema_is_refused(scripted, path, fields):
+    body = json.dumps({"input": "Hi", **fields}).replace("7", "1e999").encode()
+    assert scripted.post(f"/v1/{path}", body)[0] == 400
+
+
+def test_parts_are_counted_at_any_depth_and_in_the_system_prompt():
+    block = {"type": "text", "text": ""}
+    nested = [{"type": "tool_result", "content": [block] * 511}] * 32
+    for _ in range(3):
+        nested = [{"type": "tool_result", "content": nested}]
+    body = {"system": [block] * 5, "messages": [{"role": "user", "content": nested}]}
+    with pytest.raises(RequestError, match="16392 parts"):
+        schemas.validate(CountTokensBody, body)

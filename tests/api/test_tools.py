@@ -66,6 +66,26 @@ def test_a_call_cut_at_any_token_ends_with_length(scripted):
     assert calls == [("weather", OSLO)]
 
 
+def test_a_stop_string_waits_for_the_end_of_a_call(scripted):
+    scripted.say(f"{HERMES_CALL}To Oslo, then.")
+    reply = chat_both_ways(scripted, "Hi", tools=TOOLS, stop="Oslo")
+    assert reply == ("", "To ", [("weather", OSLO)], "tool_calls")
+
+
+def test_a_call_that_the_model_leaves_unfinished_is_an_incomplete_item(scripted):
+    scripted.say(HERMES_CALL[: HERMES_CALL.index("Oslo")])
+    tools = [{"type": "function", **WEATHER["function"]}]
+    [item] = scripted.post("/v1/responses", {"input": "Hi", "tools": tools})[1]["output"]
+    assert (item["type"], item["status"]) == ("function_call", "incomplete")
+
+
+def test_tools_with_more_keys_than_the_context_has_tokens_are_not_rendered(scripted):
+    parameters = {"properties": dict.fromkeys(map(str, range(9000)), True)}
+    with pytest.raises(openai.BadRequestError, match=r"alone have \d+ keys") as raised:
+        scripted.chat("Hi", tools=[{"function": {"name": "f", "parameters": parameters}}])
+    assert raised.value.code == "context_length_exceeded"
+
+
 def test_a_template_may_open_the_reasoning_itself(scripted):
     scripted.say("Hm.</think>Yes.")
     variables = {"chat_template_kwargs": {"prefill": "<think>\n"}}
@@ -82,6 +102,14 @@ def test_llama_3_calls_are_bare_objects(serve_tiny):
         call = f'{{"name": "weather", "parameters": {OSLO}}}'
         assert reply_to(call) == ("", [("weather", OSLO)], "tool_calls")
         assert reply_to('{"name": "Ada"}') == ('{"name": "Ada"}', [], "stop")
+
+
+def test_an_object_that_no_grammar_has_held_is_not_a_strict_tools_call(serve_tiny):
+    text = '{"parameters": {}, "name": "weather"}'
+    with serve_tiny(chat_template=LLAMA3_TEMPLATE) as api:
+        api.fleet.script = [*(8 + byte for byte in text.encode()), END]
+        assert chat_both_ways(api, "Hi", tools=[WEATHER])[1:3] == ("", [("weather", "{}")])
+        assert chat_both_ways(api, "Hi", tools=[strict(WEATHER)])[1:3] == (text, [])
 
 
 def test_several_llama_3_calls_can_be_sent_back_with_their_results(serve_tiny):

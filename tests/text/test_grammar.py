@@ -21,10 +21,11 @@ from tests.support.chat_model import save_chat_model
 from tests.support.engines import assert_clean, build_engine, make_request
 from tests.support.models import SMOL, edit_config
 from tests.support.replies import reply_grammar
+from warmkv import StructuredOutputsParams
 from warmkv.engine.errors import RequestError
 from warmkv.engine.frontend.lark import MAX_GRAMMAR_CHARS
 from warmkv.engine.frontend.reply_formats import HERMES, LLAMA3
-from warmkv.engine.frontend.reply_grammar import Calls
+from warmkv.engine.frontend.reply_grammar import Calls, Reply, compile_reply
 from warmkv.engine.frontend.tokenizer import Tokenizer
 from warmkv.engine.models.config import read_spec
 from warmkv.engine.settings import EngineSettings
@@ -72,6 +73,20 @@ def accepts(tokenizer, grammar, text):
 def test_a_forced_call_is_in_the_models_own_format(smol, tool_format, parallel, text, accepted):
     calls = Calls(tool_format, {"weather": PARAMETERS}, parallel)
     assert accepts(smol, reply_grammar(smol, None, calls, "optional"), text) == accepted
+
+
+@pytest.mark.parametrize(
+    ("content", "right", "wrong"),
+    [
+        ({"grammar": '// Sums.\n?start: "1" ("+" "1")*'}, "1+1", "1+"),
+        ({"json": {"type": "string", "pattern": r"^b[^]*$"}}, r'"b\n]"', '"c"'),
+    ],
+)
+def test_other_tools_ways_of_writing_a_grammar(smol, content, right, wrong):
+    grammar = compile_reply(smol, Reply(StructuredOutputsParams(**content)))
+    assert not grammar.unenforced
+    assert accepts(smol, grammar.source, right)
+    assert not accepts(smol, grammar.source, wrong)
 
 
 def test_a_schema_holds_through_preemption_and_a_resume_at_any_token(folder):

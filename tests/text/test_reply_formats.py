@@ -14,7 +14,7 @@ from tests.support.replies import parse_pieces, reply_grammar
 from warmkv.engine.frontend import reply_formats as formats
 from warmkv.engine.frontend.answer import Answer
 from warmkv.engine.frontend.chat_template import ChatTemplate
-from warmkv.engine.frontend.reply_grammar import Calls
+from warmkv.engine.frontend.reply_grammar import Calls, Reply, compile_reply
 from warmkv.engine.frontend.reply_parser import ReplyParser
 from warmkv.engine.frontend.tokenizer import MARKER, Tokenizer
 from warmkv.engine.models.config import read_spec
@@ -157,6 +157,92 @@ def test_a_free_answer_is_any_text_but_its_calls_fit_their_schemas(tokenizer, fo
             assert not accepts(
                 tokenizer, grammar, start + lead + WRITTEN[form].replace(right, wrong)
             )
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "is_allowed"),
+    [
+        (formats.LLAMA3, ' {"name":"wx","parameters":ARGUMENTS}', True),
+        (formats.LLAMA3, '{"type": "function", "name": "wx", "parameters": ARGUMENTS}', True),
+        (formats.LLAMA3, '<think></think>\n\n{"name": "wx", "parameters": ARGUMENTS}', True),
+        (formats.LLAMA3, '{"name": "wx", "arguments": ARGUMENTS}', False),
+        (formats.GLM4, "<think></think>\nwx\nARGUMENTS", True),
+        (formats.GLM4, "wx ARGUMENTS", False),
+        (formats.HARMONY, "<|channel|>final<|message|>to=functions.wx <|message|>ARGUMENTS", False),
+    ],
+)
+def test_no_other_spelling_of_a_call_escapes_its_schema(tokenizer, form, text, is_allowed):
+    calls = Calls(form, TOOLS, True)
+    grammar = reply_grammar(tokenizer, None, calls, "optional", thoughts_of(form), is_free=True)
+    right, wrong = (text.replace("ARGUMENTS", it) for it in (JSON, "{}"))
+    assert parse([wrong], form)[2] == [("wx", "{}")]
+    assert not accepts(tokenizer, grammar, wrong)
+    assert accepts(tokenizer, grammar, right) == is_allowed
+
+
+@pytest.mark.parametrize("form", [formats.LLAMA3, formats.GLM4], ids=lambda it: it.name)
+def test_text_is_told_from_a_call_among_the_most_tools(tokenizer, form):
+    tools = {f"tool_{n * 7919}_get": None for n in range(511)} | {"wx": SCHEMA}
+    grammar = reply_grammar(tokenizer, None, Calls(form, tools, False), is_free=True)
+    for text in (
+        form.write([("wx", JSON)]),
+        '{"a": [{"name": "wx"}]}',
+        '{"name": "wx3"}',
+        "wx is one",
+    ):
+        assert accepts(tokenizer, grammar, text)
+
+
+def needing(key, kind):
+    return {"properties": {key: {"type": kind}}, "required": [key]}
+
+
+@pytest.mark.parametrize("form", [formats.QWEN_XML, formats.GLM], ids=lambda it: it.name)
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        ({"$ref": "#/$defs/a", "$defs": {"a": needing("a", "string")}}, [{"a": "1"}], [{}]),
+        (
+            {"anyOf": [needing("a", "string"), needing("b", "integer")]},
+            [{"a": "1"}, {"b": 1}],
+            [{}, {"b": "x"}, {"a": "1", "b": 1}],
+        ),
+        (
+            {"allOf": [needing("a", "string"), needing("b", "integer")]},
+            [{"a": "1", "b": 1}],
+            [{"a": "1"}],
+        ),
+        (
+            needing("ab", "integer") | {"additionalProperties": {"type": "string"}},
+            [{"ab": 1}, {"ab": 1, "a": "2", "abc": "x"}],
+            [{"ab": "x"}, {"a": "x"}],
+        ),
+        ({"type": "object"}, [{}, {"a b": "x y", "c": 1}], []),
+        ({"properties": {}}, [{}], [{"a": 1}]),
+    ],
+)
+def test_tagged_arguments_follow_the_whole_schema(tokenizer, form, schema, right, wrong):
+    syntax, tools = form.arguments, {"f": schema}
+    grammar = reply_grammar(tokenizer, None, Calls(form, tools, False))
+
+    def written(arguments):
+        tags = (
+            f"{syntax.key_opener}{key}{syntax.key_closer}{syntax.padding}{value}"
+            f"{syntax.padding}{syntax.value_closer}{syntax.gap}"
+            for key, value in arguments.items()
+        )
+        return form.write([("f", "".join(tags))])
+
+    for arguments in right:
+        assert accepts(tokenizer, grammar, written(arguments))
+        assert parse([written(arguments)], form, tools=tools)[2] == [("f", json.dumps(arguments))]
+    assert not any(accepts(tokenizer, grammar, written(it)) for it in wrong)
+
+
+def test_a_schema_with_endless_shapes_is_followed_in_part_and_says_so(tokenizer):
+    either = [{"anyOf": [needing(f"{it}{n}", "null") for it in "ab"]} for n in range(40)]
+    calls = Calls(formats.GLM, {"f": {"allOf": either, "$ref": "#"}}, False)
+    assert "allOf" in compile_reply(tokenizer, Reply(calls=calls)).unenforced
 
 
 @each_format

@@ -90,9 +90,8 @@ class ResponseWriter(Writer):
         events += map(self._add, delta.parts)
         if delta.finish_reason:
             events.append("" if self._output else self._begin(Text("")))
-            events.append(
-                self._close("incomplete" if delta.finish_reason == "length" else "completed")
-            )
+            is_cut = delta.finish_reason == "length" or choice.is_in_call
+            events.append(self._close("incomplete" if is_cut else "completed"))
         return "".join(events)
 
     def last_events(self, usage: Usage) -> str:

@@ -17,6 +17,7 @@ from warmkv.deployments.api.schemas import (
     MAX_PARTS,
     Body,
     Fields,
+    FiniteJson,
     Messages,
     Parts,
     Salt,
@@ -40,7 +41,7 @@ class InnerTool(Fields):
     type: str
     name: ToolName | None = None
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: FiniteJson | None = None
     strict: bool | None = None
     format: InputFormat | None = None  # of a custom tool
 
@@ -63,7 +64,7 @@ class ResponsesToolChoice(NamedTool):
 class TextFormat(Fields):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "response"
-    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
+    schema_: FiniteJson | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
 

@@ -1,6 +1,7 @@
 """The items of OpenAI's Responses API, as messages."""
 
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Literal
 
 from warmkv.deployments.api.protocols.openai_fields import ContentPart
@@ -10,6 +11,7 @@ from warmkv.engine.errors import RequestError
 
 CUSTOM_INPUT = "input"  # a custom tool is a function with this one string as its argument
 
+_RESULTS = ("function_call_output", "custom_tool_call_output")
 _TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 
 
@@ -40,18 +42,9 @@ def qualified(namespace: str | None, name: str) -> str:
 def as_messages(items: Iterable[Item]) -> list[Json]:
     """The reasoning, text and calls of one answer are several items, and one message."""
     turns: list[Json] = []
-    for item in items:
-        if item.kind in ("function_call_output", "custom_tool_call_output"):
-            turn = {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)}
-            turns.append(turn)
-        elif item.kind == "message" and item.role != "assistant":
-            if item.role is None:
-                raise RequestError("A message in input needs a role.", "input")
-            turns.append({"role": item.role, "content": _text(item.content)})
-        else:
-            if not turns or turns[-1]["role"] != "assistant":
-                turns.append({"role": "assistant", "content": ""})
-            _add_to_answer(turns[-1], item)
+    for is_answer, group in groupby(items, _is_of_answer):
+        run = list(group)
+        turns += [_answer(run)] if is_answer else map(_message, run)
     return turns
 
 
@@ -67,21 +60,36 @@ def as_listed(item: Item, own_id: str) -> Json:
     return listed
 
 
-def _add_to_answer(turn: Json, item: Item) -> None:
-    if item.kind == "message":
-        turn["content"] += "\n" * bool(turn["content"]) + _text(item.content)
-    elif item.kind == "reasoning":
-        text = _text(item.content or item.summary)
-        turn["reasoning_content"] = turn.get("reasoning_content", "") + text
-    elif item.kind in ("function_call", "custom_tool_call"):
-        if item.name is None:
-            raise RequestError(f"An item of type {item.kind!r} needs 'name'.", "input")
-        is_custom = item.kind == "custom_tool_call"
-        arguments = {CUSTOM_INPUT: item.input or ""} if is_custom else item.arguments or ""
-        call = call_entry(item.call_id, qualified(item.namespace, item.name), arguments)
-        turn.setdefault("tool_calls", []).append(call)
-    else:
-        raise RequestError(f"An input item of type {item.kind!r} is not supported.", "input")
+def _is_of_answer(item: Item) -> bool:
+    return item.role == "assistant" if item.kind == "message" else item.kind not in _RESULTS
+
+
+def _message(item: Item) -> Json:
+    if item.kind in _RESULTS:
+        return {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)}
+    if item.role is None:
+        raise RequestError("A message in input needs a role.", "input")
+    return {"role": item.role, "content": _text(item.content)}
+
+
+def _answer(items: Iterable[Item]) -> Json:
+    texts, thoughts, calls = [], [], []
+    for item in items:
+        if item.kind == "message":
+            texts.append(_text(item.content))
+        elif item.kind == "reasoning":
+            thoughts.append(_text(item.content or item.summary))
+        elif item.kind in ("function_call", "custom_tool_call"):
+            if item.name is None:
+                raise RequestError(f"An item of type {item.kind!r} needs 'name'.", "input")
+            is_custom = item.kind == "custom_tool_call"
+            arguments = {CUSTOM_INPUT: item.input or ""} if is_custom else item.arguments or ""
+            calls.append(call_entry(item.call_id, qualified(item.namespace, item.name), arguments))
+        else:
+            raise RequestError(f"An input item of type {item.kind!r} is not supported.", "input")
+    more = {"reasoning_content": "".join(thoughts), "tool_calls": calls}
+    turn = {"role": "assistant", "content": "\n".join(filter(None, texts))}
+    return turn | {key: it for key, it in more.items() if it}
 
 
 def _text(content: str | list[ContentPart] | None) -> str:

@@ -12,9 +12,10 @@ from warmkv.deployments.autoscaling import SaturationPolicy
 from warmkv.deployments.imports import read_spec_without_torch
 from warmkv.deployments.ingress.deployment import Ingress
 from warmkv.deployments.ingress.router import PrefixRouter
-from warmkv.deployments.ray_compat import ENGINE, INGRESS, reserved_cpus
+from warmkv.deployments.node_probe import flash_attn_fault
+from warmkv.deployments.ray_compat import ENGINE, INGRESS, ON_HEAD, reserved_cpus
 from warmkv.deployments.replica.deployment import Replica
-from warmkv.deployments.resources import divide
+from warmkv.deployments.resources import divide, keeps_ingresses_on_head
 from warmkv.deployments.settings import ServerSettings
 from warmkv.engine.errors import StartupError
 from warmkv.engine.models.spec import ModelSpec
@@ -50,8 +51,9 @@ def assemble(
     """With `announces`, an ingress logs when the server is ready, which `serve run` does not."""
     if not ray.is_initialized():
         ray.init()
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    settings, reservation = divide(settings, spec, nodes)
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    resources = [node["Resources"] for node in nodes]
+    settings, reservation = divide(settings, spec, resources, lambda: flash_attn_fault(nodes))
     earlier_cpus = reserved_cpus()
     # In turns, Serve would wait for the added replicas first, whose cores the old ones hold.
     splits_cores = 0 < reservation["num_cpus"] < (earlier_cpus or 0)
@@ -73,11 +75,12 @@ def assemble(
         graceful_shutdown_timeout_s=ENGINE_DRAIN_S,
         logging_config=_LOGGING,
     )
+    place = {"resources": dict(ON_HEAD)} if keeps_ingresses_on_head(settings) else {}
     ingress = serve.deployment(
         Ingress,
         name=INGRESS,
         num_replicas=settings.ingress_replicas,
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options={"num_cpus": 0, **place},
         max_ongoing_requests=MAX_ONGOING_REQUESTS,
         graceful_shutdown_timeout_s=INGRESS_DRAIN_S,
         logging_config=_LOGGING,
@@ -96,6 +99,8 @@ def _autoscaling(settings: ServerSettings, *, is_update: bool) -> AutoscalingCon
         upscale_delay_s=settings.upscale_delay_s,
         downscale_delay_s=settings.downscale_delay_s,
         look_back_period_s=LOOK_BACK_S,
+        # Deprecated, but Ray 2.61 never reads the two variables that are to replace it. Without
+        # it, reports of load come 10 s apart. A test fails once Ray reads them.
         metrics_interval_s=1.0 if settings.min_replicas < settings.max_replicas else 5.0,
         policy=AutoscalingPolicy(
             policy_function=SaturationPolicy,

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from warmkv.deployments.settings import ServerSettings
-from warmkv.engine.defaults import available_cores, resolve
+from warmkv.engine.defaults import FlashProbe, available_cores, resolve
 from warmkv.engine.errors import StartupError
 from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.settings import MAX_THREADS
@@ -15,7 +15,7 @@ Reservation = dict[str, float]  # Ray's actor options
 
 
 def divide(
-    settings: ServerSettings, spec: ModelSpec, nodes: Sequence[Node]
+    settings: ServerSettings, spec: ModelSpec, nodes: Sequence[Node], probe: FlashProbe
 ) -> tuple[ServerSettings, Reservation]:
     """The settings that every replica starts with, and what each reserves from Ray."""
     gpus = int(sum(node.get("GPU", 0) for node in nodes))
@@ -27,8 +27,16 @@ def divide(
             "set max_replicas."
         )
     most = settings.max_replicas or max(gpus, settings.min_replicas)
-    resolved = dataclasses.replace(resolve(settings, spec, "cuda"), max_replicas=most)
+    resolved = dataclasses.replace(resolve(settings, spec, "cuda", probe), max_replicas=most)
     return resolved, {"num_gpus": 1, "num_cpus": 0}
+
+
+def keeps_ingresses_on_head(settings: ServerSettings) -> bool:
+    """An ingress on a worker either holds that node once its replica has left, or goes with it.
+
+    Several spread over the nodes of a fleet of fixed size, so that they do not all fail together.
+    """
+    return settings.ingress_replicas == 1 or settings.min_replicas != settings.max_replicas
 
 
 def _divide_cpus(

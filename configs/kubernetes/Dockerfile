@@ -8,6 +8,10 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev wget \
     && rm -rf /var/lib/apt/lists/*
 
+# The driver comes from the node. GKE mounts it here, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    PATH=$PATH:/usr/local/nvidia/bin
+
 COPY . /src
-# PyPI's torch brings the CUDA libraries. The driver comes from the node.
+# PyPI's torch brings the libraries of CUDA 13.0, which need driver 580 or newer.
 RUN pip install --no-cache-dir --constraint /src/constraints.txt /src && rm -rf /src

@@ -8,6 +8,8 @@ kind: RayService
 metadata:
   name: warmkv
 spec:
+  # After a switch to a new cluster, the old one's streams get ten minutes. The default is 60.
+  rayClusterDeletionDelaySeconds: 660
   serveConfigV2: |
     http_options:
       host: 0.0.0.0
@@ -20,6 +22,7 @@ spec:
         args:
           model: Qwen/Qwen2.5-7B-Instruct
           device: cuda  # auto would find no GPU before the first worker has joined
+          attention_backend: triton  # or flash-attn, if you add it to the image
           min_replicas: 1
           max_replicas: 4
           downscale_delay_s: 600
@@ -28,7 +31,7 @@ spec:
     authOptions:
       mode: token  # Ray does not start without one. Needs KubeRay 1.6
     enableInTreeAutoscaling: true
-    headGroupSpec:
+    headGroupSpec:  # it also runs the ingresses, which take up to a core each
       rayStartParams:
         num-cpus: "0"
       template:

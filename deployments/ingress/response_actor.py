@@ -1,6 +1,7 @@
 """The one response store of an application: a Ray actor, which outlives any ingress.
 
 The first response that is stored starts it, and it ends once it has been empty for a while.
+It runs on the head node, since a worker may be scaled away.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ from ray.exceptions import RayActorError, RayError
 
 from warmkv.deployments.api.contract import UnavailableError
 from warmkv.deployments.api.response_store import Bounds, MemoryResponseStore, StoredResponse
+from warmkv.deployments.ray_compat import ON_HEAD
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +82,7 @@ class RayResponseStore:
         if creates:
             actor: Any = ray.remote(ResponseActor)
             options = {"name": self._name, "lifetime": "detached", "num_cpus": 0}
-            return actor.options(**options, get_if_exists=True).remote()
+            return actor.options(**options, resources=ON_HEAD, get_if_exists=True).remote()
         try:
             return ray.get_actor(self._name)
         except ValueError:

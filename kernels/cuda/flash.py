@@ -11,7 +11,7 @@ class FlashAttention:
     name = "flash-attn"
 
     def __init__(self) -> None:
-        """Raises `ImportError` if flash-attn is missing, or was built for another torch."""
+        """`flash_probe.find_fault` says beforehand whether the library will do."""
         import flash_attn
 
         self._library = flash_attn

@@ -1,16 +1,21 @@
 """The server's settings, the shipped config, and how a cluster is divided between replicas."""
 
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import ray.serve
 import yaml
+from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 
 from tests.support.cluster import ROOT
-from warmkv.deployments import resources
+from warmkv.deployments import app, node_probe, ray_compat, resources
 from warmkv.deployments.api.settings import API_KEYS_VARIABLE
 from warmkv.deployments.ingress.deployment import warn_if_open
 from warmkv.deployments.settings import RAY_ENVIRONMENT, ServerSettings
 from warmkv.engine.errors import StartupError
+from warmkv.kernels.cuda.flash_probe import NOT_INSTALLED, Fault
 
 SPEC = SimpleNamespace(
     context_limit=4096, head_size=64, dtype="bfloat16", packing=None, draft=None, has_sinks=False
@@ -23,15 +28,15 @@ def eight_physical_cores(monkeypatch):
 
 
 def divide(nodes, **settings):
-    return resources.divide(ServerSettings(attention_backend="triton", **settings), SPEC, nodes)
+    return resources.divide(ServerSettings(**settings), SPEC, nodes, lambda: NOT_INSTALLED)
 
 
 def test_the_shipped_config_and_the_command_start_the_same_server():
     config = yaml.safe_load((ROOT / "serve_config.yaml").read_text())
-    (app,) = config["applications"]
-    assert ServerSettings.parse(app["args"]) == ServerSettings()
+    (application,) = config["applications"]
+    assert ServerSettings.parse(application["args"]) == ServerSettings()
     assert config["http_options"]["host"] == "127.0.0.1"
-    for part in (app, config["controller_options"]):
+    for part in (application, config["controller_options"]):
         assert part["runtime_env"] == {"env_vars": RAY_ENVIRONMENT}
 
 
@@ -70,6 +75,94 @@ def test_asking_for_gpus_that_are_not_there_needs_a_number_to_scale_to():
     with pytest.raises(StartupError, match="no GPU"):
         divide([{"CPU": 8}], device="cuda")
     assert divide([{"CPU": 8}], device="cuda", max_replicas=3)[1]["num_gpus"] == 1
+
+
+def assemble(monkeypatch, answers, **settings):
+    """The ingress, on a head and a GPU node for each answer that its probe gives or raises."""
+    nodes = [
+        {"NodeID": f"{n + 1:056x}", "NodeManagerAddress": f"node-{n}", "Resources": {"GPU": 1}}
+        for n in range(len(answers))
+    ]
+    by_node = {node["NodeID"]: answer for node, answer in zip(nodes, answers, strict=True)}
+    nodes = [node | {"Alive": True} for node in [{"Resources": {"CPU": 4}}, *nodes]]
+
+    def pinned(scheduling_strategy):
+        assert not scheduling_strategy.soft
+        return SimpleNamespace(remote=lambda: by_node[scheduling_strategy.node_id])
+
+    def get(answer, timeout):
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    cluster = SimpleNamespace(
+        is_initialized=lambda: True,
+        nodes=lambda: [*nodes, {"Alive": False, "Resources": {"GPU": 1}}],
+        remote=lambda **_: lambda function: SimpleNamespace(options=pinned),
+        get=get,
+        cancel=lambda *_, **__: None,
+    )
+    monkeypatch.setattr(app, "ray", cluster)
+    monkeypatch.setattr(node_probe, "ray", cluster)
+    monkeypatch.setattr(app, "reserved_cpus", lambda: None)
+    settings = ServerSettings(**{"device": "cuda", "max_replicas": 2} | settings)
+    return app.assemble(settings, SPEC)._bound_deployment
+
+
+OLD, SILENT = Fault("is release 2.7.4"), ray.exceptions.GetTimeoutError()
+
+
+@pytest.mark.parametrize(
+    ("answers", "backend", "logged"),
+    [
+        ([None, None], "flash-attn", ""),
+        ([NOT_INSTALLED] * 2, "triton", "is not installed on any GPU node"),
+        ([None, NOT_INSTALLED], "triton", "is not installed on node node-1"),
+        ([SILENT, OLD], "triton", "is release 2.7.4 on node node-1"),
+        ([SILENT, None], "triton", "could not be looked for (GetTimeoutError) on node node-0"),
+        ([], "triton", "no GPU node has joined yet"),
+    ],
+)
+def test_auto_takes_flash_attn_only_if_every_gpu_node_has_it(
+    monkeypatch, caplog, answers, backend, logged
+):
+    assert assemble(monkeypatch, answers).init_args[0].attention_backend == backend
+    assert logged in caplog.text  # as a warning, since no lower level is shown there
+
+
+def test_flash_attn_by_name_is_refused_by_a_node_without_it_but_not_for_want_of_nodes(monkeypatch):
+    with pytest.raises(StartupError, match=r"which is release 2\.7\.4 on node node-1\. Install"):
+        assemble(monkeypatch, [SILENT, OLD], attention_backend="flash-attn")
+    for answers in ([], [SILENT]):
+        settings = assemble(monkeypatch, answers, attention_backend="flash-attn").init_args[0]
+        assert (settings.attention_backend, settings.block_size) == ("flash-attn", 256)
+
+
+@pytest.mark.parametrize(
+    ("ingresses", "fewest", "is_on_head"), [(1, 2, True), (1, 0, True), (3, 1, True), (3, 2, False)]
+)
+def test_no_ingress_depends_on_a_node_that_is_scaled_away(
+    monkeypatch, ingresses, fewest, is_on_head
+):
+    ingress = assemble(monkeypatch, [None], ingress_replicas=ingresses, min_replicas=fewest)
+    assert (ingress.ray_actor_options.get("resources") == ray_compat.ON_HEAD) == is_on_head
+    assert list(ray_compat.ON_HEAD) == [HEAD_NODE_RESOURCE_NAME]
+
+
+def test_kuberay_keeps_the_old_cluster_for_longer_than_a_drain():
+    spec = yaml.safe_load((ROOT / "configs/kubernetes/rayservice.yaml").read_text())["spec"]
+    assert spec["rayClusterDeletionDelaySeconds"] > app.ENGINE_DRAIN_S
+
+
+def test_ray_still_reads_metrics_interval_s_and_not_the_variables_that_are_to_replace_it():
+    """When this fails, set those variables in RAY_ENVIRONMENT, and drop the field from app.py."""
+    folder = Path(ray.serve.__file__).parent / "_private"
+    sources = {file.name: file.read_text() for file in folder.rglob("*.py")}
+    for pattern, files in {
+        "AUTOSCALING_METRIC_PUSH_INTERVAL_S": {"constants.py"},  # which only defines them
+        r"autoscaling_config\.metrics_interval_s": {"replica.py", "router.py"},
+    }.items():
+        assert {name for name, text in sources.items() if re.search(pattern, text)} == files
 
 
 def test_contradictory_bounds_are_refused():

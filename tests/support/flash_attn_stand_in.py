@@ -9,6 +9,8 @@ from itertools import pairwise
 
 import torch
 
+__version__ = "2.8.3"
+
 
 def flash_attn_with_kvcache(
     q,

@@ -4,90 +4,25 @@ Usage: python benchmarks/cpu_kernels.py [--threads N] [--arithmetic float32] [--
 """
 
 import argparse
-import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import torch
 
+from warmkv.doctor.cpu_ceilings import STREAMED_BYTES, best_seconds, measure_ceilings
+from warmkv.doctor.steps import Ceilings
 from warmkv.engine.defaults import available_cores
 from warmkv.kernels.cpu.arithmetic import Arithmetic, fastest
 from warmkv.kernels.cpu.backend import CpuKernels
 from warmkv.kernels.cpu.integer.blocks import INT16_PAIRS
-from warmkv.kernels.cpu.memory import Arena
-from warmkv.kernels.cpu.native import Pointer, Tile, inline, prefetch
-from warmkv.kernels.cpu.program import Kernel, Program
-from warmkv.kernels.cpu.storage import load, store
-from warmkv.kernels.cpu.target import CPU_NAME, HALF, LANES, TILE_ROWS
-from warmkv.kernels.cpu.tile import add_outer_product, store_tile, tiled
-from warmkv.kernels.cpu.vector import splat
-from warmkv.kernels.cpu.workers import Workers
+from warmkv.kernels.cpu.target import CPU_NAME
 from warmkv.kernels.interface import Batch, Heads, KVBlocks, Rotation
 from warmkv.kernels.weights import Quantized, Weight
 
-STREAMED_BYTES = 256 << 20  # more than a processor's caches hold, as a model's weights are
 SHAPES = [(960, 576), (576, 1536), (4096, 4096)]  # outputs, inputs
 FORMATS = ["bfloat16", "float16", "float32", "int8", "w8a8", "int4"]
 BLOCK_SIZE = 16
 
 
-class Limits(NamedTuple):
-    bytes_per_s: float
-    flops_per_s: float
-
-
-class Probe(NamedTuple):
-    floats: Pointer
-    count: int  # for each task
-
-
-@Kernel
-def read_memory(arguments: Any, task: int, previous_task: int, scratch: Pointer) -> None:
-    """Four streams at once, which gets more out of most memory systems than one."""
-    probe, total = arguments[0], splat(0.0)
-    quarter = probe.count // 4
-    for i in range(task * probe.count, task * probe.count + quarter, 16):
-        for stream in range(4):
-            prefetch(probe.floats + (i + stream * quarter + 512))
-            total += load(probe.floats + (i + stream * quarter & -LANES))
-    store(scratch, total)
-
-
-@tiled
-@inline
-def multiply_in_registers(tile: Tile, probe: Probe, scratch: Pointer) -> None:
-    for i in range(probe.count):
-        tile = add_outer_product(tile, probe.floats + (i & 15), LANES, load(probe.floats))
-    store_tile(tile, scratch, LANES, HALF)
-
-
-@Kernel
-def multiply_add(arguments: Any, task: int, previous_task: int, scratch: Pointer) -> None:
-    multiply_in_registers(TILE_ROWS, (arguments[0], scratch))
-
-
-def best_seconds(run: Callable[[], None], repeats: int = 7) -> float:
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        run()
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)
-
-
-def measure_limits(threads: int) -> Limits:
-    workers, tasks, rounds = Workers(threads), 256, 20_000
-    floats = Arena().take((STREAMED_BYTES // 4,), torch.float32).fill_(1)
-    reading = Program([read_memory.call(Probe(floats, len(floats) // tasks), tasks, LANES)])
-    computing = Program([multiply_add.call(Probe(floats, rounds), tasks, TILE_ROWS * LANES)])
-    flops = 2 * tasks * rounds * TILE_ROWS * LANES
-    return Limits(
-        STREAMED_BYTES / best_seconds(lambda: workers.run(reading), 20),
-        flops / best_seconds(lambda: workers.run(computing), 20),
-    )
-
-
-def report(name: str, seconds: float, size: float, flops: float, limits: Limits) -> None:
+def report(name: str, seconds: float, size: float, flops: float, limits: Ceilings) -> None:
     bandwidth, rate = size / seconds, flops / seconds
     print(
         f"{name:44} {bandwidth / 1e9:6.1f} GB/s {bandwidth / limits.bytes_per_s:5.0%}"
@@ -111,7 +46,9 @@ def bytes_held(weight: Weight, arithmetic: Arithmetic) -> float:
     return weight.nbytes if arithmetic is Arithmetic.FLOAT32 else weight.numel() * 12 / 8
 
 
-def time_linear(kernels: CpuKernels, form: str, outputs: int, inputs: int, limits: Limits) -> None:
+def time_linear(
+    kernels: CpuKernels, form: str, outputs: int, inputs: int, limits: Ceilings
+) -> None:
     weight = random_weight(form, outputs, inputs)
     size = bytes_held(weight, kernels.arithmetic)
     layers = [kernels.linear(weight) for _ in range(int(STREAMED_BYTES / size) + 1)]
@@ -128,7 +65,7 @@ def time_linear(kernels: CpuKernels, form: str, outputs: int, inputs: int, limit
 
 
 def time_attention(
-    kernels: CpuKernels, sequences: int, tokens: int, context: int, limits: Limits
+    kernels: CpuKernels, sequences: int, tokens: int, context: int, limits: Ceilings
 ) -> None:
     heads, count = Heads(query=9, kv=3, size=64), sequences * context // BLOCK_SIZE
     width = (heads.query + 2 * heads.kv) * heads.size
@@ -174,7 +111,7 @@ def main() -> None:
     parser.add_argument("--arithmetic", type=Arithmetic, default=fastest(allows_int8=True))
     parser.add_argument("--formats", nargs="*", choices=FORMATS, default=["bfloat16"])
     arguments = parser.parse_args()
-    limits = measure_limits(arguments.threads)
+    limits = measure_ceilings(arguments.threads)
     report(f"limits of {arguments.threads} {CPU_NAME} cores", 1, *limits, limits)
     kernels = CpuKernels(arguments.threads, arguments.arithmetic)
     for form in arguments.formats:

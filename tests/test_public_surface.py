@@ -14,6 +14,7 @@ from ray.serve._private.handle_options import DynamicHandleOptions, InitHandleOp
 from ray.serve.handle import DeploymentHandle
 
 import warmkv
+from warmkv.cli.main import COMMANDS
 from warmkv.deployments import ray_compat
 from warmkv.deployments.app import build
 from warmkv.deployments.settings import ServerSettings
@@ -30,6 +31,14 @@ def test_the_exported_names_are_those_that_the_manual_lists():
     row = re.search(r"^\| `import warmkv` \|(.*)", section, re.M)[1]
     assert sorted(re.findall(r"`(\w+)`", row)) == sorted(warmkv.__all__)
     assert all(inspect.isclass(getattr(warmkv, name)) for name in warmkv.__all__)
+
+
+def test_the_commands_are_those_that_the_manual_lists():
+    row = re.search(
+        r"^\| The command line \|(.*)", (ROOT / "docs/architecture.md").read_text(), re.M
+    )
+    assert sorted(re.findall(r"`(?:warmkv )?(\w+)`", row[1])) == sorted(COMMANDS)
+    assert set(COMMANDS) >= {"serve", "status", "batch", "bench", "simulate", "doctor"}
 
 
 def test_the_released_names_and_arguments_remain():

@@ -34,9 +34,11 @@ _INPUTS = 608  # with a short last chunk
 _CONTEXT = SPAN + 45
 
 
-def find_fault(loaded: CpuKernels, shapes: Shapes, kv_dtype: torch.dtype) -> str | None:
+def find_fault(
+    loaded: CpuKernels, shapes: Shapes, kv_dtype: torch.dtype, *, even_in_float32: bool = False
+) -> str | None:
     """A sentence on the first kernel that is wrong, inexact or cannot run, if there is one."""
-    if loaded.arithmetic is Arithmetic.FLOAT32:
+    if loaded.arithmetic is Arithmetic.FLOAT32 and not even_in_float32:
         return None
     kernels = CpuKernels(1, loaded.arithmetic)  # its weights' memory goes with it
     faults = [_find_in_linear(kernels, form, shapes) for form in loaded.formats]

@@ -11,6 +11,7 @@ from warmkv.engine.errors import StartupError
 COMMANDS = {
     "serve": "Start the server.",
     "check": "Say whether a model loads and what it needs, without downloading its weights.",
+    "doctor": "Check this machine's driver, libraries, kernels and speed, for a bug report.",
     "status": "Show a running server's replicas.",
     "batch": "Run a file of requests in OpenAI's batch format, without a server.",
     "cache": "Show the size of a KV store, or clear it.",

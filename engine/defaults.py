@@ -1,8 +1,9 @@
 """Fills in the settings whose defaults depend on the device and the model. Imports no torch."""
 
 import dataclasses
-import importlib.util
+import logging
 import os
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -12,8 +13,12 @@ import psutil
 from warmkv.engine.errors import StartupError
 from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.settings import EngineSettings
+from warmkv.kernels.cuda import flash_probe
+
+logger = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=EngineSettings)
+FlashProbe = Callable[[], flash_probe.Fault | None]
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "cpu": {"block_size": 16, "max_num_seqs": 64, "max_num_batched_tokens": 384},
@@ -31,8 +36,16 @@ FLASH_ATTN_BLOCK_SIZE = 256  # its block size must be a multiple of this
 MAX_HEAD_SIZE = 256
 
 
-def resolve(settings: S, spec: ModelSpec, device: Literal["cpu", "cuda"]) -> S:
-    """Choose, once for a whole fleet, all that its engines and its router must agree on."""
+def resolve(
+    settings: S,
+    spec: ModelSpec,
+    device: Literal["cpu", "cuda"],
+    probe: FlashProbe = flash_probe.find_fault,
+) -> S:
+    """Choose, once for a whole fleet, all that its engines and its router must agree on.
+
+    `probe` looks for flash-attn where the engines will run, by default in this process.
+    """
     if (settings.max_model_len or 0) > spec.context_limit:
         raise StartupError(
             f"max_model_len is {settings.max_model_len}, "
@@ -46,7 +59,7 @@ def resolve(settings: S, spec: ModelSpec, device: Literal["cpu", "cuda"]) -> S:
     if spec.packing and settings.quantization:  # published codes keep 16-bit activations
         settings = dataclasses.replace(settings, quantization="int8")
     if device == "cuda":
-        settings = _resolve_gpu(settings, spec)
+        settings = _resolve_gpu(settings, spec, probe)
     chosen = {name: getattr(settings, name) or value for name, value in _DEFAULTS[device].items()}
     if settings.kv_cache_tokens is None:
         chosen["kv_cache_fraction"] = settings.kv_cache_fraction or _KV_CACHE_FRACTION[device]
@@ -57,7 +70,7 @@ def resolve(settings: S, spec: ModelSpec, device: Literal["cpu", "cuda"]) -> S:
     return dataclasses.replace(settings, device=device, **chosen)
 
 
-def _resolve_gpu(settings: S, spec: ModelSpec) -> S:
+def _resolve_gpu(settings: S, spec: ModelSpec, probe: FlashProbe) -> S:
     chosen: dict[str, Any] = {"dtype": settings.dtype}
     if settings.dtype == "auto":
         chosen["dtype"] = "float16" if spec.dtype == "float16" else "bfloat16"
@@ -66,15 +79,33 @@ def _resolve_gpu(settings: S, spec: ModelSpec) -> S:
             f"On a GPU the KV pool has the precision of 'dtype', here {chosen['dtype']}, or int8, "
             f"so 'kv_cache_dtype' cannot be {settings.kv_cache_dtype}."
         )
-    backend, obstacle = settings.attention_backend, _flash_attn_obstacle(settings, spec)
-    if backend == "auto":
-        is_installed = importlib.util.find_spec("flash_attn") is not None
-        backend = "flash-attn" if is_installed and not obstacle else "triton"
-    if backend == "flash-attn":
-        if obstacle:
-            raise StartupError(f"Setting 'attention_backend' is flash-attn, which {obstacle}.")
+    chosen["attention_backend"] = _attention_backend(settings, spec, probe)
+    if chosen["attention_backend"] == "flash-attn":
         chosen["block_size"] = settings.block_size or FLASH_ATTN_BLOCK_SIZE
-    return dataclasses.replace(settings, attention_backend=backend, **chosen)
+    return dataclasses.replace(settings, **chosen)
+
+
+def _attention_backend(settings: EngineSettings, spec: ModelSpec, probe: FlashProbe) -> str:
+    if settings.attention_backend == "triton":
+        return "triton"
+    is_required = settings.attention_backend == "flash-attn"
+    if obstacle := _flash_attn_obstacle(settings, spec):
+        if is_required:
+            raise StartupError(f"Setting 'attention_backend' is flash-attn, which {obstacle}.")
+        logger.info("Attention is Triton's, because flash-attn %s.", obstacle)
+        return "triton"
+    fault = probe()
+    # A node that could not be asked refuses for itself, since each engine resolves again.
+    if fault is None or (is_required and not fault.is_certain):
+        return "flash-attn"
+    if is_required:
+        raise StartupError(
+            f"Setting 'attention_backend' is flash-attn, which {fault.reason}. Install release "
+            f"{flash_probe.SUPPORTED} on every GPU node, or set 'attention_backend' to triton."
+        )
+    level = logging.INFO if fault == flash_probe.NOT_INSTALLED else logging.WARNING
+    logger.log(level, "Attention is Triton's, because flash-attn %s.", fault.reason)
+    return "triton"
 
 
 def _flash_attn_obstacle(settings: EngineSettings, spec: ModelSpec) -> str | None:

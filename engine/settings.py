@@ -125,7 +125,7 @@ class EngineSettings(Settings):
         "auto", "Precision of weights and activations on a GPU. auto follows the checkpoint."
     )
     attention_backend: Literal["auto", "triton", "flash-attn"] = setting(
-        "auto", "Attention on a GPU. auto takes flash-attn when it is installed."
+        "auto", "Attention on a GPU. auto takes flash-attn when every GPU node has it."
     )
     exact: bool = setting(
         False, "Make a GPU's answers independent of cache and batch. A CPU's always are."

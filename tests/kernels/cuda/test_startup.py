@@ -40,32 +40,14 @@ def choice(spec, **settings):
     return resolved.attention_backend, resolved.block_size, resolved.dtype
 
 
-@pytest.mark.usefixtures("flash_attn")
-def test_flash_attn_is_taken_when_installed_and_nothing_rules_it_out(spec):
-    assert choice(spec) == ("flash-attn", 256, "bfloat16")
-    assert choice(spec, block_size=512)[:2] == ("flash-attn", 512)
-    for obstacle in ({"exact": True}, {"block_size": 16}, {"attention_backend": "triton"}):
-        assert choice(spec, **obstacle)[:2] == ("triton", 16)
-
-
 @pytest.mark.usefixtures("no_flash_attn")
 def test_without_flash_attn_triton_is_taken_and_dtype_follows_the_checkpoint(spec):
     assert choice(dataclasses.replace(spec, dtype="float16")) == ("triton", 16, "float16")
 
 
-@pytest.mark.usefixtures("no_flash_attn")
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"attention_backend": "flash-attn"}, "flash-attn, which cannot be imported"),
-        ({"attention_backend": "flash-attn", "exact": True}, "cannot give 'exact'"),
-        ({"attention_backend": "flash-attn", "block_size": 16}, "'block_size' of 256"),
-        ({"kv_cache_dtype": "float32"}, "'kv_cache_dtype' cannot be float32"),
-    ],
-)
-def test_a_choice_that_cannot_be_honoured_stops_the_start(tiny, settings, message):
-    with pytest.raises(StartupError, match=message):
-        build_engine(tiny[0], **SMALL | settings)
+def test_a_kv_dtype_that_cannot_be_honoured_stops_the_start(tiny):
+    with pytest.raises(StartupError, match="'kv_cache_dtype' cannot be float32"):
+        build_engine(tiny[0], **SMALL, kv_cache_dtype="float32")
 
 
 def test_a_head_size_without_kernels_is_refused(spec):

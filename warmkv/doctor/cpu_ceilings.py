@@ -21,15 +21,15 @@ STREAMED_BYTES = 256 << 20  # more than a processor's caches hold, as a model's 
 
 class Probe(NamedTuple):
     floats: Pointer
-    count: int  # for each task
+    length: int  # for each task
 
 
 @Kernel
 def read_memory(arguments: Any, task: int, previous_task: int, scratch: Pointer) -> None:
     """Four streams at once, which gets more out of most memory systems than one."""
     probe, total = arguments[0], splat(0.0)
-    quarter = probe.count // 4
-    for i in range(task * probe.count, task * probe.count + quarter, 16):
+    quarter = probe.length // 4
+    for i in range(task * probe.length, task * probe.length + quarter, 16):
         for stream in range(4):
             prefetch(probe.floats + (i + stream * quarter + 512))
             total += load(probe.floats + (i + stream * quarter & -LANES))
@@ -39,7 +39,7 @@ def read_memory(arguments: Any, task: int, previous_task: int, scratch: Pointer)
 @tiled
 @inline
 def multiply_in_registers(tile: Tile, probe: Probe, scratch: Pointer) -> None:
-    for i in range(probe.count):
+    for i in range(probe.length):
         tile = add_outer_product(tile, probe.floats + (i & 15), LANES, load(probe.floats))
     store_tile(tile, scratch, LANES, HALF)
 

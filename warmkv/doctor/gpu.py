@@ -89,7 +89,7 @@ def _run_all(kernels: CudaKernels, cases: list[tuple[str, Case]]) -> str:
     by_kernel = ([it for it in cases if it[0] == name] for name in dict(cases))
     if faults := [fault for own in by_kernel if (fault := first_fault(kernels, own, agrees))]:
         raise CheckError("\n".join(faults))
-    return f"{len(cases)} cases"
+    return f"cases: {len(cases)}"
 
 
 def _check_exactness() -> str:

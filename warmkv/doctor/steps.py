@@ -74,7 +74,7 @@ class _Timer:
 
     def __init__(self, loaded: LoadedEngine, load: Load) -> None:
         self._engine, self._load = loaded.engine, load
-        self._wait = torch.cuda.synchronize if loaded.device.overlaps else lambda: None
+        self._is_on_gpu = loaded.device.overlaps
         self._random, self._vocabulary = random.Random(0), range(loaded.spec.vocab_size)
         self._namespace, self._prefix = _new_namespace(), self._draw(load.cached)
         if load.cached:
@@ -108,6 +108,10 @@ class _Timer:
     def _add_batch(self, params: SamplingParams) -> None:
         prompts = (self._prefix + self._draw(self._load.new) for _ in range(self._load.batch))
         _add(self._engine, prompts, params, self._namespace)
+
+    def _wait(self) -> None:
+        if self._is_on_gpu:
+            torch.cuda.synchronize()
 
     def _seconds(self, work: Callable[[], object], repeats: int = 1) -> float:
         self._wait()

@@ -95,7 +95,7 @@ def test_the_doctor_passes_right_kernels_and_names_every_wrong_one(monkeypatch):
     cases, quick = guard.cases, ("residual and RMSNorm", "log-sum-exp")
     monkeypatch.setattr(guard, "cases", lambda *given: [c for c in cases(*given) if c[0] in quick])
     check = dict(gpu.kernel_checks())["default: attention, rows"]
-    assert attempt(check) == (True, "2 cases")
+    assert attempt(check) == (True, "cases: 2")
     for name in ("add_norm", "log_sum_exp"):
         monkeypatch.setattr(CudaKernels, name, lambda *_: None)
     wrong = "\n".join(f"The {name} kernel disagrees with the reference." for name in quick)

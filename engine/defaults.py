@@ -21,8 +21,8 @@ S = TypeVar("S", bound=EngineSettings)
 FlashProbe = Callable[[], flash_probe.Fault | None]
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "cpu": {"block_size": 16, "max_num_seqs": 64, "max_num_batched_tokens": 384},
-    "cuda": {"block_size": 16, "max_num_seqs": 256, "max_num_batched_tokens": 8192},
+    "cpu": {"block_size": 16, "max_num_seqs": 64},
+    "cuda": {"block_size": 16, "max_num_seqs": 256},
 }
 _KV_CACHE_FRACTION = {"cpu": 0.25, "cuda": 0.9}
 _KV_STORE_GB = 16.0

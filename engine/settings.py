@@ -196,7 +196,9 @@ class EngineSettings(Settings):
         None, "Most requests in one step. Default: 64 on a CPU, 256 on a GPU.", at_least=1
     )
     max_num_batched_tokens: int | None = setting(
-        None, "Most tokens in one step. Default: 384 on a CPU, 8192 on a GPU.", at_least=1
+        None,
+        "Most tokens in one step. Default: 384 on a CPU; on a GPU 512 to 8192, by its speed.",
+        at_least=1,
     )
 
     def __post_init__(self) -> None:

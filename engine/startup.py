@@ -3,7 +3,7 @@
 import logging
 import time
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 
 import torch
@@ -30,7 +30,7 @@ from warmkv.engine.store.startup import open_store
 from warmkv.engine.worker.devices import Cpu, CpuArithmeticError, Device, Gpu
 from warmkv.engine.worker.kv_cache import CacheFormat, KVCache
 from warmkv.engine.worker.runner import Runner
-from warmkv.engine.worker.warm_up import warm_up
+from warmkv.engine.worker.warm_up import run_typical_steps, warm_up
 from warmkv.kernels.interface import Kernels
 
 logger = logging.getLogger(__name__)
@@ -88,6 +88,9 @@ def _load_on_device(
     settings = resolve(settings, spec, "cuda" if on_gpu else "cpu")
     device = (Gpu if on_gpu else Cpu)(settings, kernels)
     try:
+        if settings.max_num_batched_tokens is None:
+            step_tokens = max(device.step_tokens(spec), settings.max_num_seqs or 0)
+            settings = replace(settings, max_num_batched_tokens=step_tokens)
         loaded = _load(settings, spec, device, weights or CheckpointWeights(spec, settings))
     except torch.OutOfMemoryError as error:
         raise StartupError(
@@ -132,6 +135,7 @@ def _load(
 
     def run_largest_step() -> list[Runner]:
         for trial in (trials := make_runners(0, longest)):
+            device.tune(partial(run_typical_steps, trial))
             warm_up(trial, tokens=step_tokens, sequences=rows)
         return trials
 
@@ -141,7 +145,7 @@ def _load(
     runners = make_runners(blocks, longest)
     for runner in runners:
         if device.overlaps:
-            runner.record_decode_steps()  # a capture would wait for the step in flight
+            runner.record_steps()  # a capture would wait for the step in flight
         for tokens in (min(2, step_tokens), 1):  # both kinds of step, so no user waits for a JIT
             warm_up(runner, tokens=tokens, sequences=1)
     eviction = eviction_policy(settings.eviction, time.monotonic)

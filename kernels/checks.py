@@ -167,7 +167,8 @@ def cache_case(
         zeros = indices(kernels, [0] * tokens)
         positions = indices(kernels, list(range(context - tokens, context)))
         table = indices(kernels, list(reversed(range(count))))[None]
-        return Batch(zeros, positions, zeros, indices(kernels, [0, tokens]), table, tokens)
+        batch = Batch(zeros, positions, zeros, indices(kernels, [0, tokens]), table, tokens)
+        return planned(kernels, shapes, batch)
 
     qkv = random_rows(kernels, 0, context, (heads.query + 2 * heads.kv) * heads.size)
     if is_8_bit:
@@ -184,6 +185,14 @@ def cache_case(
                 out, qkv[-tokens:], heads, blocks, last(tokens), window, shapes.scoring(kernels)
             )
     return outputs
+
+
+def planned(kernels: Kernels, shapes: Shapes, batch: Batch, *, divides: bool = True) -> Batch:
+    if not (planner := kernels.attention_planner(shapes.heads, shapes.block_size)):
+        return batch
+    layout = (it.cpu().numpy() for it in (batch.positions, batch.query_starts, batch.block_table))
+    plan = torch.from_numpy(planner.plan(*layout, divides=divides))
+    return replace(batch, attention_plan=plan.to(kernels.device))
 
 
 def random_weight(

@@ -9,15 +9,17 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from warmkv.kernels.weights import Weight
 
 BlockShapes = tuple[tuple[int, ...], tuple[int, ...]]  # of one block of keys, and of one of values
 Projection = tuple[Weight, Tensor | None]  # a matrix, and its bias
+Indices = NDArray[Any]  # integers on the host
 
 
 class Heads(NamedTuple):
@@ -38,6 +40,27 @@ class Batch:
     query_starts: Tensor  # [sequences + 1]; where each sequence's tokens begin
     block_table: Tensor  # [sequences, most blocks]; entries past a sequence's end are stale
     longest_query: int  # 1 in a step that only decodes
+    attention_plan: Tensor | None = None  # where the kernels have an `AttentionPlanner`
+
+
+class AttentionPlanner(Protocol):
+    """Divides a step's attention between a device's cores, once for all layers."""
+
+    def plan_length(self, tokens: int) -> int:
+        """The most that a plan for so many tokens takes."""
+
+    def plan(
+        self,
+        positions: Indices,
+        query_starts: Indices,
+        block_table: Indices,
+        *,
+        divides: bool = True,
+    ) -> Indices:
+        """`Batch.attention_plan`, from the host's copy of the batch.
+
+        Unless it `divides`, each token reads all its keys in one go, which checks compare with.
+        """
 
 
 class KVBlocks(NamedTuple):
@@ -185,6 +208,9 @@ class Kernels(Protocol):
         self, qkv: Tensor, heads: Heads, rotation: Rotation, kv: KVBlocks, batch: Batch
     ) -> None:
         """Rotate queries in place, and write the rotated keys and the values to their blocks."""
+
+    def attention_planner(self, heads: Heads, block_size: int) -> AttentionPlanner | None:
+        """None if `attend` divides its work by itself."""
 
     def attend(
         self,

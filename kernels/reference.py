@@ -138,6 +138,9 @@ class ReferenceKernels:
         kv.keys[block, slot] = _rotate(key, angles, rotation.key_norm).to(kv.keys.dtype)
         kv.values[block, slot] = value.to(kv.values.dtype)
 
+    def attention_planner(self, heads: Heads, block_size: int) -> None:
+        return None
+
     def attend(
         self,
         out: Tensor,

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from warmkv.engine.defaults import available_cores, available_memory_bytes
 from warmkv.engine.errors import StartupError
+from warmkv.engine.models.sizes import count_parameters
 from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.settings import EngineSettings
 from warmkv.kernels.checks import Shapes
@@ -28,6 +29,11 @@ Array = NDArray[Any]
 Region = tuple[slice, ...]
 
 CUDA = torch.device("cuda")
+MOST_GRAPH_TOKENS = 512  # a larger step outlasts its launches, and padding it would cost more
+# A step of prefill pauses every stream. At a GPU's full matrix rate, it may last this long.
+LONGEST_STEP_S = 0.25
+CPU_STEP_TOKENS = 384
+GPU_STEP_TOKENS = (512, 1024, 2048, 4096, 8192)
 
 
 class CpuArithmeticError(StartupError):
@@ -58,6 +64,17 @@ class Device(ABC):
     def decode_sizes(self, max_sequences: int) -> Sequence[int]:
         """The batch sizes at which decode steps are recorded, rising. Others are padded."""
         return range(1, max_sequences + 1)
+
+    def mixed_sizes(self, max_tokens: int) -> Sequence[int]:
+        """The same for other steps, in tokens. A larger step is not recorded."""
+        return ()
+
+    def step_tokens(self, spec: ModelSpec) -> int:
+        """The default of `max_num_batched_tokens`."""
+        return CPU_STEP_TOKENS
+
+    def tune(self, run_steps: Callable[[], None]) -> None:  # noqa: B027
+        """Let kernels that come in several tile shapes choose, by timing them in these steps."""
 
     def upload(self, array: Array) -> Tensor:
         return torch.from_numpy(array)
@@ -186,12 +203,28 @@ class Gpu(Device):
         return torch.cuda.mem_get_info()[1]
 
     def decode_sizes(self, max_sequences: int) -> Sequence[int]:
-        """1, 2, 4, then multiples of 8, and from 64 on four sizes to each doubling."""
-        sizes, size = [], 1
-        while size < max_sequences:
-            sizes.append(size)
-            size += max(min(size, 8), 2 ** size.bit_length() // 8)
-        return [*sizes, max_sequences]
+        return _graph_sizes(1, max_sequences)
+
+    def mixed_sizes(self, max_tokens: int) -> Sequence[int]:
+        """flash-attn's grid depends on the step's sequences, so its steps are not recorded."""
+        largest = min(max_tokens, MOST_GRAPH_TOKENS)
+        return () if "flash_attn" in self.libraries else _graph_sizes(16, largest)
+
+    def step_tokens(self, spec: ModelSpec) -> int:
+        from warmkv.kernels.cuda.ceilings import matmul_rate
+
+        parameters = count_parameters(spec)
+        token_s = 2 * (parameters.attention + parameters.active_mlp) / matmul_rate(CUDA)
+        fitting = (it for it in GPU_STEP_TOKENS if it * token_s <= LONGEST_STEP_S)
+        return max(fitting, default=GPU_STEP_TOKENS[0])
+
+    def tune(self, run_steps: Callable[[], None]) -> None:
+        from warmkv.kernels.cuda.backend import CudaKernels
+
+        if isinstance(self.kernels, CudaKernels):
+            with self.kernels.tuner.timing():
+                run_steps()
+            torch.cuda.empty_cache()  # or the timer's buffers would come out of the pool
 
     def upload(self, array: Array) -> Tensor:
         pinned = torch.from_numpy(np.ascontiguousarray(array)).pin_memory()
@@ -232,6 +265,15 @@ class Gpu(Device):
 
     def keep_for_queued_work(self, tensor: Tensor) -> None:
         tensor.record_stream(torch.cuda.current_stream())
+
+
+def _graph_sizes(smallest: int, largest: int) -> list[int]:
+    """Powers of two up to 8, then multiples of 8, and from 64 on four sizes to each doubling."""
+    sizes, size = [], smallest
+    while size < largest:
+        sizes.append(size)
+        size += max(min(size, 8), 2 ** size.bit_length() // 8)
+    return [*sizes, largest]
 
 
 def _shapes(spec: ModelSpec, block_size: int) -> Shapes:

@@ -13,7 +13,7 @@ class History:
         self._tokens = sequence.tokens  # they only ever grow
         self._counted = len(sequence.request.prompt)
         self._seen = set(sequence.request.prompt)
-        self.distinct = array("i", self._seen)  # the set again, in a form that numpy copies fast
+        self.distinct = array("i", self._seen)  # the set again, in an order that only grows
         self.generated: Counter[int] = Counter()
 
     def catch_up(self) -> None:

@@ -5,7 +5,7 @@ with it, and none of them reads a result back.
 """
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import Tensor
 from warmkv.engine.scheduler.sequence import Chunk, Sequence
 from warmkv.engine.worker.devices import Array, Device
 from warmkv.engine.worker.history import History
+from warmkv.engine.worker.seen_tokens import SeenTokens
 
 _BITS = 1 << np.arange(8, dtype=np.uint8)
 
@@ -37,9 +38,17 @@ class _Entries:
         return device.upload(indices), device.upload(numbers)
 
 
+class _Repetition(NamedTuple):
+    row: int
+    factor: float
+    history: History
+    draft: tuple[int, ...]
+
+
 class LogitRules:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, max_rows: int, most_distinct: int) -> None:
         self._device = device
+        self._seen = SeenTokens(device, max_rows, most_distinct)
         self._histories = WeakKeyDictionary[Sequence, History]()  # of those with a penalty
 
     def apply(self, logits: Tensor, chunks: list[Chunk], last_tokens: Tensor) -> dict[int, str]:
@@ -47,7 +56,8 @@ class LogitRules:
 
         `last_tokens` has each chunk's last input, which the host lacks in a step planned ahead.
         """
-        biases, repeats, last_repeats, penalties, bans = (_Entries() for _ in range(5))
+        biases, penalties, bans = (_Entries() for _ in range(3))
+        repetitions: list[_Repetition] = []
         masks: dict[int, bytes] = {}
         errors: dict[int, str] = {}
         for row, chunk in enumerate(chunks):
@@ -60,9 +70,8 @@ class LogitRules:
                     history = self._histories[sequence] = History(sequence)
                 history.catch_up()
                 if params.repetition_penalty != 1:
-                    repeats.add(row, history.distinct, params.repetition_penalty)
-                    repeats.add(row, chunk.draft, params.repetition_penalty)
-                    last_repeats.add(row, [0], params.repetition_penalty)
+                    factor = params.repetition_penalty
+                    repetitions.append(_Repetition(row, factor, history, chunk.draft))
                 if params.counts_output:
                     generated = history.generated.copy() if chunk.draft else history.generated
                     generated.update(chunk.draft)
@@ -79,12 +88,32 @@ class LogitRules:
                 bans.add(row, list(sequence.stop_tokens), -np.inf)
 
         _add(self._device, logits, biases)
-        _penalize_repeats(self._device, logits, repeats, last_repeats, last_tokens)
+        if repetitions:
+            self._penalize_repeats(logits, repetitions, last_tokens)
         _add(self._device, logits, penalties)
         _add(self._device, logits, bans)
         if masks:
             _mask(self._device, logits, masks)
         return errors
+
+    def _penalize_repeats(
+        self, logits: Tensor, repetitions: list[_Repetition], last_tokens: Tensor
+    ) -> None:
+        """Where a token is listed more than once, the same value is written each time."""
+        upload, flat = self._device.upload, logits.view(-1)
+        rows = upload(np.array([it.row for it in repetitions], np.int64))
+        factors = upload(np.array([[it.factor] for it in repetitions], np.float32))
+        tokens = [
+            self._seen.of([it.history for it in repetitions]),
+            last_tokens.index_select(0, rows)[:, None],
+        ]
+        if longest := max(len(it.draft) for it in repetitions):
+            drafts = [np.resize(it.draft or it.history.distinct[0], longest) for it in repetitions]
+            tokens.append(upload(np.array(drafts, np.int32)))
+        indices = rows[:, None] * logits.shape[1] + torch.cat(tokens, dim=1)
+        values = flat.take(indices)
+        penalized = torch.where(values > 0, values / factors, values * factors)
+        flat.index_copy_(0, indices.view(-1), penalized.view(-1))
 
 
 def _add(device: Device, logits: Tensor, entries: _Entries) -> None:
@@ -92,23 +121,6 @@ def _add(device: Device, logits: Tensor, entries: _Entries) -> None:
         indices, numbers = entries.upload(device, logits.shape[1])
         flat = logits.view(-1)
         flat.index_copy_(0, indices, flat.index_select(0, indices) + numbers)
-
-
-def _penalize_repeats(
-    device: Device, logits: Tensor, known: _Entries, last: _Entries, last_tokens: Tensor
-) -> None:
-    """`last` has token 0 in the place of each row's last token, which only the device knows.
-
-    Where a token is listed more than once, the same value is written each time.
-    """
-    if known.parts:
-        flat, vocab_size = logits.view(-1), logits.shape[1]
-        indices, factors = known.upload(device, vocab_size)
-        row_starts, row_factors = last.upload(device, vocab_size)
-        last_indices = row_starts + last_tokens.index_select(0, row_starts // vocab_size)
-        indices, factors = torch.cat([indices, last_indices]), torch.cat([factors, row_factors])
-        values = flat.index_select(0, indices)
-        flat.index_copy_(0, indices, torch.where(values > 0, values / factors, values * factors))
 
 
 def _mask(device: Device, logits: Tensor, masks: dict[int, bytes]) -> None:

@@ -21,6 +21,7 @@ from warmkv.engine.scheduler.sequence import Chunk, ChunkResult
 from warmkv.engine.worker.devices import Device
 from warmkv.engine.worker.inputs import StepInputs
 from warmkv.engine.worker.kv_cache import KVCache
+from warmkv.engine.worker.logit_rules import LogitRules
 from warmkv.engine.worker.sampler import NOT_FINITE, PendingScores, Sampler
 
 KEPT_MIXED_STEPS = 32  # shapes recur: a whole budget of prefill, or the last block of a prompt
@@ -44,17 +45,25 @@ class Runner:
         self.overlaps = device.overlaps
         self._kernels = kernels = decoder.kernels
         self._device = device
-        max_blocks = -(-max_length // cache.format.block_size)
+        max_tokens, block_size = len(decoder.hidden), cache.format.block_size
+        self._decode_sizes = device.decode_sizes(max_rows)
+        self._mixed_sizes = device.mixed_sizes(max_tokens)
         self._inputs = StepInputs(
-            device, len(decoder.hidden), max_rows, max_blocks, cache.spare_block
+            device,
+            kernels.attention_planner(decoder.heads, block_size),
+            max_tokens=max_tokens,
+            max_sequences=max([max_rows, *self._mixed_sizes]),
+            max_blocks=-(-max_length // block_size),
+            spare_block=cache.spare_block,
         )
         self._logits = torch.empty(
             max_rows, decoder.spec.vocab_size, dtype=torch.float32, device=kernels.device
         )
-        self._sampler = Sampler(kernels, device, max_rows, scores_all)
+        rules = LogitRules(device, max_rows, min(decoder.spec.vocab_size, max_length))
+        self._sampler = Sampler(kernels, device, rules, max_rows, scores_all)
         self._sampled_rows: dict[str, int] = {}  # by request id, in the step last launched
-        self._decode_sizes = device.decode_sizes(max_rows)
         self._decode_steps: dict[int, Callable[[], None]] = {}  # recorded, by batch size
+        self._mixed_steps: dict[int, Callable[[], None]] = {}  # recorded, by tokens
         inputs = self._inputs
 
         # Nothing that is kept may refer to the runner, or only the collector could free the pool.
@@ -63,13 +72,26 @@ class Runner:
             batch = inputs.batch(tokens, chunks, longest)
             return kernels.prepare(partial(decoder.forward, batch, cache.layers, kv_only=kv_only))
 
-        self._mixed_step = mixed_step
+        self._unrecorded_step = mixed_step
 
-    def record_decode_steps(self) -> None:
+    def record_steps(self) -> None:
         """Record every size now, for a device where that is too slow to do at first use."""
-        for size in reversed(self._decode_sizes):  # the smaller fit in the largest's temporaries
+        # The smaller fit in the largest's temporaries.
+        for size in reversed(self._mixed_sizes):
+            self._inputs.load([], size)
+            batch = self._inputs.batch(size, size, size)  # bounds: the attention plan has the facts
+            forward = partial(self.decoder.forward, batch, self.cache.layers)
+            self._mixed_steps[size] = self._kernels.record(forward)
+        for size in reversed(self._decode_sizes):
             self._inputs.load([], size)
             self._decode_step(size)
+
+    def run_unrecorded(self, plan: list[Chunk]) -> None:
+        """A step's kernels up to its logits, called one by one, so that they can be timed."""
+        self._inputs.load(plan)
+        lengths = [chunk.stop - chunk.start for chunk in plan]
+        self._unrecorded_step(sum(lengths), len(plan), max(lengths), False)()
+        self._project(self.decoder.hidden[: len(plan)])
 
     def launch(self, plan: list[Chunk]) -> PendingResults:
         only_decodes = all(chunk.is_decode for chunk in plan)
@@ -89,7 +111,7 @@ class Runner:
 
     def _decode(self, plan: list[Chunk]) -> PendingResults:
         size = self._decode_sizes[bisect_left(self._decode_sizes, len(plan))]
-        self._load(plan, size)
+        self._load(plan, size - len(plan))
         self._decode_step(size)()
         return self._sampler.sample(self._logits[: len(plan)], plan, self._inputs.token_ids)
 
@@ -108,9 +130,13 @@ class Runner:
     def _run_mixed(self, plan: list[Chunk]) -> PendingResults:
         lengths = [chunk.stop - chunk.start for chunk in plan]
         ends = list(accumulate(lengths))
-        self._load(plan, len(plan))
-        kv_only = not any(it.samples or it.sequence.prompt_logprobs is not None for it in plan)
-        self._mixed_step(ends[-1], len(plan), max(lengths), kv_only)()
+        if size := min((it for it in self._mixed_steps if it >= ends[-1]), default=0):
+            self._load(plan, size - ends[-1])
+            self._mixed_steps[size]()
+        else:
+            self._load(plan, 0)
+            reads = any(it.samples or it.sequence.prompt_logprobs is not None for it in plan)
+            self._unrecorded_step(ends[-1], len(plan), max(lengths), not reads)()
 
         hidden = self.decoder.hidden
         drawn: PendingResults = list
@@ -138,8 +164,8 @@ class Runner:
 
         return read
 
-    def _load(self, plan: list[Chunk], sequences: int) -> None:
-        self._inputs.load(plan, sequences)
+    def _load(self, plan: list[Chunk], padding: int) -> None:
+        self._inputs.load(plan, padding)
         if self.overlaps:
             self._feed_sampled_tokens(plan)
             sampling = (chunk.sequence.request.id for chunk in plan if chunk.samples)

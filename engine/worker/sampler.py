@@ -36,11 +36,13 @@ def uniform(seed: int, choice: int, position: int) -> float:
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, device: Device, max_rows: int, scores_all: bool) -> None:
+    def __init__(
+        self, kernels: Kernels, device: Device, rules: LogitRules, max_rows: int, scores_all: bool
+    ) -> None:
         self._scores_all = scores_all
         self._kernels = kernels
         self._device = device
-        self._rules = LogitRules(device)
+        self._rules = rules
         # The last draw, by row. It stays on the device for a step that is launched ahead.
         self.tokens = torch.zeros(max_rows, dtype=torch.int32, device=kernels.device)
 

@@ -37,6 +37,18 @@ def warm_up(runner: Runner, *, tokens: int, sequences: int) -> None:
             raise StartupError(f"The model failed its warm-up. {result.error}")
 
 
+def run_typical_steps(runner: Runner) -> None:
+    """For each range of sizes that has tiles of its own, a step that is typical of it.
+
+    The first to reach a kernel decides its shape.
+    """
+    context = min(LONG_CONTEXT, runner.max_length)
+    runner.run_unrecorded(plain_decodes(runner, 1, context))
+    for tokens in (LONG_CONTEXT, 128, 64):
+        start = max(context - min(tokens, len(runner.decoder.hidden)), 0)
+        runner.run_unrecorded([replace(_chunk(runner, context, _GREEDY, None), start=start)])
+
+
 def plain_decodes(runner: Runner, rows: int, context: int) -> list[Chunk]:
     return [replace(_chunk(runner, context, _GREEDY, None), start=context - 1)] * rows
 

@@ -192,6 +192,9 @@ class CpuKernels:
         arguments = rotation_of(paged(qkv, heads, kv, batch), rotation)
         self._stream.submit(layout.rotate_and_store.call(arguments, len(qkv), spans.MAX_HEAD_SIZE))
 
+    def attention_planner(self, heads: Heads, block_size: int) -> None:
+        return None
+
     def attend(
         self,
         out: Tensor,

@@ -1,14 +1,11 @@
 """Paged attention in Triton, for any mix of prefill and decode.
 
-A program takes one KV head and a few consecutive tokens of one sequence, so that each key is loaded
-once for a whole group of query heads. Keys come in tiles, and tiles in splits: split `s` has
-`s + 1` tiles. So both the length and the number of splits grow with the root of the context, and
-their edges lie at fixed positions.
+A program takes one KV head of a task from `attention_plan`, so that each key is loaded once for all
+the task's tokens and a whole group of query heads. Grids depend on shapes alone, never on the plan,
+so that a graph can replay them: a program goes on to further tasks, or finds none.
 
-A small step spreads its splits over many programs, and a second kernel folds their results in
-order. Under `exact`, a large step folds the same splits in the same order within one program, so a
-token's result does not depend on the step that computes it. Keys that a token cannot see, and
-whole splits of them, change none of its bits.
+Under `exact`, every task has the same tile and folds its splits in order. Keys that a token cannot
+see, and whole splits of them, change none of its bits. So its result does not depend on the plan.
 """
 
 import math
@@ -20,47 +17,65 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from warmkv.kernels.cuda import attention_plan
+from warmkv.kernels.cuda.attention_plan import Planner, Section, Task
 from warmkv.kernels.cuda.blocks import load_heads
 from warmkv.kernels.cuda.rowwise import soft_capped
+from warmkv.kernels.cuda.tuning import Shapes, Tuner, shape
 from warmkv.kernels.interface import PLAIN_SCORING, Batch, Heads, KVBlocks, Scoring
 
-MOST_SPLIT_HEADS = 512  # tokens times KV heads; a larger step fills the GPU without splitting
-WANTED_PROGRAMS = 1024
+MOST_MERGING_TOKENS = 256  # at a time
 
 NO_WINDOW = 2**30
 LOG2_E = tl.constexpr(math.log2(math.e))  # scores are in base 2
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
+HEADER, TASK_FIELDS = tl.constexpr(attention_plan.HEADER), tl.constexpr(len(Task._fields))
+MERGES, NO_PARTIAL = tl.constexpr(int(Section.MERGES)), tl.constexpr(attention_plan.NO_PARTIAL)
 
 
 class Tile(NamedTuple):
     rows: int  # tokens times the query heads of a group
-    keys: int
-    warps: int
-    stages: int
+    shapes: Shapes
+
+    @classmethod
+    def of(cls, rows: int, warps: int, stages: tuple[int, ...]) -> "Tile":
+        """Stages only prefetch, so that the tuner's choice changes no sum."""
+        return cls(rows, tuple(shape(warps=warps, stages=it) for it in stages))
+
+    def rows_for(self, heads: Heads) -> int:
+        return int(max(self.rows, triton.next_power_of_2(heads.query // heads.kv)))
+
+    def tokens_for(self, heads: Heads) -> int:
+        return self.rows_for(heads) // (heads.query // heads.kv)
 
 
 class Tiles(NamedTuple):
+    keys: int
     narrow: Tile
     wide: Tile
-    exact: Tile  # for every step: shape decides the order of sums
+    exact: Tile  # for every task: shape decides the order of sums
 
 
-TILES = Tiles(
-    narrow=Tile(rows=16, keys=64, warps=4, stages=5),  # the block table takes half of the stages
-    wide=Tile(rows=128, keys=64, warps=8, stages=2),
-    exact=Tile(rows=32, keys=64, warps=4, stages=3),
-)
-LARGE_HEAD_TILES = Tiles(  # for heads above 128, within the same registers and shared memory
-    narrow=Tile(rows=16, keys=32, warps=4, stages=5),
-    wide=Tile(rows=64, keys=32, warps=8, stages=2),
-    exact=Tile(rows=16, keys=32, warps=8, stages=3),
-)
+# The block table takes half of the stages.
+TILES = Tiles(64, Tile.of(16, 4, (5, 3, 7)), Tile.of(128, 8, (3, 5)), Tile.of(32, 4, (3, 5)))
+# For heads above 128, within the same registers and shared memory.
+LARGE_HEAD_TILES = Tiles(32, Tile.of(16, 4, (5, 3)), Tile.of(64, 8, (3, 5)), Tile.of(16, 8, (3, 5)))
 
 
 @dataclass(frozen=True)
 class TritonAttention:
-    exact: bool = False
+    tuner: Tuner
+    exact: bool
     name = "Triton"
+
+    def planner(self, heads: Heads, block_size: int) -> Planner:
+        keys, narrow, wide = self._tiles(heads)
+        tokens = narrow.tokens_for(heads), wide.tokens_for(heads)
+        return Planner(heads.kv, block_size, keys, *tokens, self.exact)
+
+    def _tiles(self, heads: Heads) -> tuple[int, Tile, Tile]:
+        keys, narrow, wide, exact = TILES if heads.size <= 128 else LARGE_HEAD_TILES
+        return (keys, exact, exact) if self.exact else (keys, narrow, wide)
 
     def __call__(
         self,
@@ -72,73 +87,79 @@ class TritonAttention:
         window: int | None,
         scoring: Scoring = PLAIN_SCORING,
     ) -> None:
-        tokens, (sequences, most_blocks) = len(qkv), batch.block_table.shape
-        spread = tokens * heads.kv <= MOST_SPLIT_HEADS
-        narrow, wide, exact = TILES if heads.size <= 128 else LARGE_HEAD_TILES
-        tile = exact if self.exact else narrow if spread or batch.longest_query == 1 else wide
-        group = heads.query // heads.kv
-        rows = max(tile.rows, triton.next_power_of_2(group))
-        query_tiles = sequences + (tokens - sequences) // (rows // group)
-
-        # The grid depends on shapes alone, never on context lengths, so that a graph can replay it.
-        splits = (math.isqrt(8 * (most_blocks * kv.block_size // tile.keys) + 1) + 1) // 2
-        workers = min(splits, triton.cdiv(WANTED_PROGRAMS, query_tiles * heads.kv)) if spread else 1
-        partials = statistics = None
-        if spread:
-            partials = qkv.new_empty(tokens, heads.query, splits, heads.size, dtype=torch.float32)
-            statistics = qkv.new_empty(tokens, heads.query, splits, 2, dtype=torch.float32)
+        assert batch.attention_plan is not None
+        tokens, (tile_keys, narrow, wide) = len(qkv), self._tiles(heads)
+        partials, statistics = (
+            qkv.new_empty(attention_plan.MOST_PARTIALS, heads.query, width, dtype=torch.float32)
+            for width in (heads.size, 2)
+        )
         shared = {
+            "out": out,
+            "partials": partials,
+            "statistics": statistics,
+            "plan": batch.attention_plan,
             "sinks": scoring.sinks,
-            "splits": splits,
-            "window": window or NO_WINDOW,
             "size": heads.size,
             "padded_size": max(16, triton.next_power_of_2(heads.size)),
-            "tile_keys": tile.keys,
             # The compiler could otherwise fuse the same formula differently in two kernels.
             "enable_fp_fusion": not self.exact,
         }
-        _attend[query_tiles, heads.kv, workers](
-            *(out, partials, statistics, qkv, kv.keys, kv.values),
-            *(batch.positions, batch.query_starts, batch.block_table),
-            table_stride=batch.block_table.stride(0),
-            sequences=sequences,
-            scale=scoring.scale_for(heads.size) * LOG2_E.value,
-            soft_cap=scoring.soft_cap and scoring.soft_cap * LOG2_E.value,
-            kv_heads=heads.kv,
-            group=group,
-            block_size=kv.block_size,
-            block_stride=kv.keys.stride(0),
-            tile_rows=rows,
-            folds=self.exact,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-            # Or ptxas spills to fit one more program.
-            maxnreg=255 if self.exact or heads.size > 128 else None,
-            **shared,
-        )
-        if spread:
-            _merge[tokens, heads.query](
-                out, partials, statistics, batch.positions, num_warps=1, **shared
+
+        def run(section: Section, tile: Tile, whole_tasks: int) -> None:
+            programs = whole_tasks + triton.cdiv(attention_plan.WANTED_PROGRAMS, heads.kv)
+            self.tuner.launch(
+                _attend,
+                lambda _: (heads.kv, min(programs, attention_plan.MOST_PIECES * tokens, 2**16 - 1)),
+                tile.shapes,
+                ["size", "group", "tile_rows"],
+                qkv=qkv,
+                keys=kv.keys,
+                values=kv.values,
+                positions=batch.positions,
+                block_table=batch.block_table,
+                table_stride=batch.block_table.stride(0),
+                tokens=tokens,
+                section=int(section),
+                window=window or NO_WINDOW,
+                scale=scoring.scale_for(heads.size) * LOG2_E.value,
+                soft_cap=scoring.soft_cap and scoring.soft_cap * LOG2_E.value,
+                kv_heads=heads.kv,
+                group=heads.query // heads.kv,
+                block_size=kv.block_size,
+                block_stride=kv.keys.stride(0),
+                tile_rows=tile.rows_for(heads),
+                tile_keys=tile_keys,
+                exact=self.exact,
+                # Or ptxas spills to fit one more program.
+                maxnreg=255 if self.exact or heads.size > 128 else None,
+                **shared,
             )
+
+        narrow_tokens, wide_tokens = narrow.tokens_for(heads), wide.tokens_for(heads)
+        query_tiles = tokens // wide_tokens
+        if min(tokens, wide_tokens) > narrow_tokens:
+            run(Section.WIDE_TASKS, wide, query_tiles)
+        run(Section.NARROW_TASKS, narrow, len(batch.block_table) + query_tiles * self.exact)
+        _merge[heads.query, min(tokens, MOST_MERGING_TOKENS)](num_warps=1, **shared)
 
 
 @triton.jit(
-    do_not_specialize=["table_stride", "sequences", "splits", "window"],
+    do_not_specialize=["table_stride", "tokens", "section", "window"],
     do_not_specialize_on_alignment=["positions"],
 )
 def _attend(
     out: tl.tensor,  # [tokens, query heads, size]
-    partials: tl.tensor,  # [tokens, query heads, splits, size], or None to write `out`
-    statistics: tl.tensor,  # [tokens, query heads, splits, 2]: greatest score, sum of weights
+    partials: tl.tensor,  # [partial results, query heads, size]
+    statistics: tl.tensor,  # [partial results, query heads, 2]: greatest score, sum of weights
+    plan: tl.tensor,
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     positions: tl.tensor,
-    query_starts: tl.tensor,
     block_table: tl.tensor,
     table_stride: tl.tensor,
-    sequences: tl.tensor,
-    splits: tl.tensor,
+    tokens: tl.tensor,
+    section: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
     soft_cap: tl.tensor,
@@ -151,97 +172,75 @@ def _attend(
     block_stride: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_keys: tl.constexpr,
-    folds: tl.constexpr,
+    exact: tl.constexpr,
 ) -> None:
-    sequence, first_token, stop_token = _find_tokens(query_starts, sequences, tile_rows // group)
-    if first_token >= stop_token:
-        return
-    kv_head, rows, dims = tl.program_id(1), tl.arange(0, tile_rows), tl.arange(0, padded_size)
-    is_real = first_token + rows // group < stop_token
-    in_tile = tl.minimum(rows // group, stop_token - first_token - 1)  # spare rows repeat the last
-    token = (first_token + in_tile).to(tl.int64)
-    head = kv_head * group + rows % group
-    in_head = dims[None, :] < size
-    query_row = token * (group + 2) * kv_heads + head
-    queries = tl.load(qkv + query_row[:, None] * size + dims[None, :], in_head, 0.0)
-    out_row = token * group * kv_heads + head
+    kv_head, rows, dims = tl.program_id(0), tl.arange(0, tile_rows), tl.arange(0, padded_size)
+    head, in_head = kv_head * group + rows % group, dims[None, :] < size
+    tasks, task_count = _rows_of(plan, section)
+    for index in range(tl.program_id(1), task_count, tl.num_programs(1)):
+        task = tasks + index * TASK_FIELDS
+        count, start_key, stop_key = tl.load(task + 1), tl.load(task + 3), tl.load(task + 4)
+        members = plan + HEADER + tokens + tl.load(task)
+        token = tl.load(members + tl.minimum(rows // group, count - 1))  # spare rows repeat one
+        query_row = token.to(tl.int64) * (group + 2) * kv_heads + head
+        queries = tl.load(qkv + query_row[:, None] * size + dims[None, :], in_head, 0.0)
+        query_positions = tl.load(positions + token)
+        table = block_table + tl.load(task + 2).to(tl.int64) * table_stride
 
-    first_position = tl.load(positions + first_token)
-    stop_key = first_position + stop_token - first_token
-    first_tile = tl.maximum(first_position - window + 1, 0) // tile_keys
-    stop_tile = tl.cdiv(stop_key, tile_keys)
-    table = block_table + sequence.to(tl.int64) * table_stride
-    context = (keys, values, kv_head, table, stop_key)
-    asking = (queries, first_position + in_tile, window, scale)
-
-    if partials is None and not folds:
-        top, total, sums = _attend_to_tiles(
-            asking,
-            soft_cap,
-            context,
-            first_tile,
-            stop_tile,
-            kv_heads,
-            size,
-            block_size,
-            block_stride,
-            tile_keys,
-        )
-    else:
-        top = tl.full([tile_rows, 1], NO_SCORE, tl.float32)
-        total = tl.zeros([tile_rows, 1], tl.float32)
-        sums = tl.zeros([tile_rows, padded_size], tl.float32)
-        first_split = _split_of(first_tile) + tl.program_id(2)
-        for split in range(first_split, _split_of(stop_tile - 1) + 1, tl.num_programs(2)):
-            edge = split * (split + 1) // 2
-            start, stop = tl.maximum(edge, first_tile), tl.minimum(edge + split + 1, stop_tile)
-            its_top, its_total, its_sums = _attend_to_tiles(
+        asking = (queries, query_positions, window, scale)
+        context = (keys, values, kv_head, table, stop_key)
+        first_tile = tl.maximum(tl.min(query_positions) - window + 1, start_key) // tile_keys
+        stop_tile = tl.cdiv(stop_key, tile_keys)
+        if exact:
+            top = tl.full([tile_rows, 1], NO_SCORE, tl.float32)
+            total = tl.zeros([tile_rows, 1], tl.float32)
+            sums = tl.zeros([tile_rows, padded_size], tl.float32)
+            for split in range(_split_of(first_tile), _split_of(stop_tile - 1) + 1):
+                edge = split * (split + 1) // 2
+                start, stop = tl.maximum(edge, first_tile), tl.minimum(edge + split + 1, stop_tile)
+                its = _attend_to_tiles(
+                    asking,
+                    soft_cap,
+                    context,
+                    start,
+                    stop,
+                    kv_heads,
+                    size,
+                    block_size,
+                    block_stride,
+                    tile_keys,
+                )
+                top, total, sums = _fold(top, total, sums, its[0], its[1], its[2])
+        else:
+            top, total, sums = _attend_to_tiles(
                 asking,
                 soft_cap,
                 context,
-                start,
-                stop,
+                first_tile,
+                stop_tile,
                 kv_heads,
                 size,
                 block_size,
                 block_stride,
                 tile_keys,
             )
-            if partials is None:
-                top, total, sums = _fold(top, total, sums, its_top, its_total, its_sums)
-            else:
-                entry = (out_row * splits + split)[:, None]
-                tl.store(statistics + 2 * entry, its_top, is_real[:, None])
-                tl.store(statistics + 2 * entry + 1, its_total, is_real[:, None])
-                tl.store(
-                    partials + entry * size + dims[None, :], its_sums, is_real[:, None] & in_head
-                )
-    if partials is None:
-        target = out + out_row[:, None] * size + dims[None, :]
-        tl.store(
-            target, _finish(top, total, sums, sinks, head[:, None]), is_real[:, None] & in_head
-        )
+
+        is_real, partial = (rows // group < count)[:, None], tl.load(task + 5)
+        if partial == NO_PARTIAL:
+            out_row = (token.to(tl.int64) * group * kv_heads + head)[:, None]
+            result = _finish(top, total, sums, sinks, head[:, None])
+            tl.store(out + out_row * size + dims[None, :], result, is_real & in_head)
+        else:
+            entry = ((tl.load(plan + HEADER + token) + partial) * group * kv_heads + head)[:, None]
+            tl.store(statistics + 2 * entry, top, is_real)
+            tl.store(statistics + 2 * entry + 1, total, is_real)
+            tl.store(partials + entry * size + dims[None, :], sums, is_real & in_head)
 
 
 @triton.jit
-def _find_tokens(
-    query_starts: tl.tensor, sequences: tl.tensor, tile_tokens: tl.constexpr
-) -> tl.tuple:
-    """This program's sequence and its range of the batch's tokens, which may be empty.
-
-    Sequence `s` has the programs from `s + (query_starts[s] - s) // tile_tokens` on. That is enough
-    for its tokens, and in a step that only decodes there is nothing to search.
-    """
-    program = tl.program_id(0)
-    low = tl.maximum(program - (tl.num_programs(0) - sequences), 0)
-    high = tl.minimum(program, sequences - 1)
-    while low < high:
-        middle = (low + high + 1) // 2
-        is_before = middle + (tl.load(query_starts + middle) - middle) // tile_tokens <= program
-        low, high = tl.where(is_before, middle, low), tl.where(is_before, high, middle - 1)
-    start = tl.load(query_starts + low)
-    first = start + (program - low - (start - low) // tile_tokens) * tile_tokens
-    return low, first, tl.minimum(first + tile_tokens, tl.load(query_starts + low + 1))
+def _rows_of(plan: tl.tensor, section: tl.tensor) -> tl.tuple:
+    """A pointer to the first, and their number."""
+    return plan + tl.load(plan + 2 * section), tl.load(plan + 2 * section + 1)
 
 
 @triton.jit
@@ -263,6 +262,9 @@ def _attend_to_tiles(
     top = tl.full([queries.shape[0]], NO_SCORE, tl.float32)
     total = tl.zeros([queries.shape[0]], tl.float32)
     sums = tl.zeros(queries.shape, tl.float32)
+    # The tiles that every row sees whole.
+    first_seen = tl.cdiv(tl.maximum(tl.max(query_positions) - window + 1, 0), tile_keys)
+    stop_seen = (tl.min(query_positions) + 1) // tile_keys
     for tile in range(first_tile, stop_tile):
         key_positions = tile * tile_keys + tl.arange(0, tile_keys)
         is_written = key_positions < stop_key  # the other slots may hold NaN
@@ -273,8 +275,9 @@ def _attend_to_tiles(
         scores = tl.dot(queries, tl.trans(loaded)) * scale
         if soft_cap is not None:
             scores = soft_capped(scores, soft_cap)
-        distance = query_positions[:, None] - key_positions[None, :]
-        scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
+        if (tile < first_seen) | (tile >= stop_seen):
+            distance = query_positions[:, None] - key_positions[None, :]
+            scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * shrink + tl.sum(weights, 1)
@@ -283,33 +286,32 @@ def _attend_to_tiles(
     return top[:, None], total[:, None], sums
 
 
-@triton.jit(do_not_specialize=["splits", "window"], do_not_specialize_on_alignment=["positions"])
+@triton.jit
 def _merge(
     out: tl.tensor,
     partials: tl.tensor,
     statistics: tl.tensor,
-    positions: tl.tensor,
+    plan: tl.tensor,
     sinks: tl.tensor,
-    splits: tl.tensor,
-    window: tl.tensor,
     size: tl.constexpr,
     padded_size: tl.constexpr,
-    tile_keys: tl.constexpr,
 ) -> None:
-    """Fold the splits that one head of one token can see."""
-    row = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
-    position, dims = tl.load(positions + tl.program_id(0)), tl.arange(0, padded_size)
-    first_split = _split_of(tl.maximum(position - window + 1, 0) // tile_keys)
-    top, total = tl.full([], NO_SCORE, tl.float32), tl.full([], 0, tl.float32)
-    sums = tl.zeros([padded_size], tl.float32)
-    for split in tl.range(first_split, _split_of(position // tile_keys) + 1, loop_unroll_factor=4):
-        entry = row * splits + split
-        its_top, its_total = tl.load(statistics + 2 * entry), tl.load(statistics + 2 * entry + 1)
-        its_sums = tl.load(partials + entry * size + dims, dims < size, 0.0)
-        top, total, sums = _fold(top, total, sums, its_top, its_total, its_sums)
-    tl.store(
-        out + row * size + dims, _finish(top, total, sums, sinks, tl.program_id(1)), dims < size
-    )
+    """Fold a token's partial results for one head."""
+    head, heads, dims = tl.program_id(0), tl.num_programs(0), tl.arange(0, padded_size)
+    merges, merge_count = _rows_of(plan, MERGES)
+    for index in range(tl.program_id(1), merge_count, tl.num_programs(1)):
+        token, count = tl.load(merges + 2 * index), tl.load(merges + 2 * index + 1)
+        first = tl.load(plan + HEADER + token)
+        top, total = tl.full([], NO_SCORE, tl.float32), tl.full([], 0, tl.float32)
+        sums = tl.zeros([padded_size], tl.float32)
+        for partial in tl.range(first, first + count, loop_unroll_factor=4):
+            entry = partial * heads + head
+            its_top = tl.load(statistics + 2 * entry)
+            its_total = tl.load(statistics + 2 * entry + 1)
+            its_sums = tl.load(partials + entry * size + dims, dims < size, 0.0)
+            top, total, sums = _fold(top, total, sums, its_top, its_total, its_sums)
+        target = out + (token.to(tl.int64) * heads + head) * size + dims
+        tl.store(target, _finish(top, total, sums, sinks, head), dims < size)
 
 
 @triton.jit

@@ -15,9 +15,11 @@ from torch import Tensor
 from warmkv.gc_pause import collector_paused
 from warmkv.kernels.cuda import blocks, rowwise, sampling
 from warmkv.kernels.cuda.attention import TritonAttention
+from warmkv.kernels.cuda.attention_plan import Planner
 from warmkv.kernels.cuda.experts import CudaExperts, Stacked
 from warmkv.kernels.cuda.flash import FlashAttention
 from warmkv.kernels.cuda.matmul import Matrix
+from warmkv.kernels.cuda.tuning import Tuner
 from warmkv.kernels.interface import (
     PLAIN_SCORING,
     Activation,
@@ -36,6 +38,7 @@ from warmkv.kernels.weights import Quantized, Weight, WeightFormat, format_of
 class CudaLinear:
     matrix: Matrix
     bias: Tensor | None
+    tuner: Tuner
     exact: bool
     input_order: Tensor | None = None
 
@@ -44,7 +47,7 @@ class CudaLinear:
             x = x.index_select(1, self.input_order)
         # Logits go to Triton too, which stores its float32 sums without rounding them to 16 bits.
         if self.exact or self.matrix.scales is not None or out.dtype != x.dtype:
-            self.matrix.multiply(out, x, self.bias, exact=self.exact)
+            self.matrix.multiply(out, x, self.bias, self.tuner, exact=self.exact)
         elif self.bias is None:
             torch.mm(x, self.matrix.data.T, out=out)
         else:
@@ -80,7 +83,8 @@ class CudaKernels:
         self.device = device
         self.dtype = dtype
         self.exact = exact
-        self.attention = FlashAttention() if flash else TritonAttention(exact)
+        self.tuner = Tuner()
+        self.attention = FlashAttention() if flash else TritonAttention(self.tuner, exact)
         self.formats: set[WeightFormat] = set()  # of the weights so far, for the guard
         self.expert_formats: set[WeightFormat] = set()
         self._graph_pool: Any = None  # graphs never run side by side, so they share temporaries
@@ -89,7 +93,7 @@ class CudaKernels:
         self.formats.add(format_of(weight, bias))
         order = weight.input_order if isinstance(weight, Quantized) else None
         order = None if order is None else order.to(self.device, copy=True)
-        return CudaLinear(*self._upload(weight, bias), self.exact, order)
+        return CudaLinear(*self._upload(weight, bias), self.tuner, self.exact, order)
 
     def gated_linear(
         self, gate_up: Weight, bias: Tensor | None = None, activation: Activation = Activation.SILU
@@ -110,7 +114,8 @@ class CudaKernels:
 
         count = router[0].shape[0]
         gate_up, down = (Stacked.of(starmap(upload, it), count) for it in (gate_ups, downs))
-        return CudaExperts(*self._upload(*router), gate_up, down, routing, activation, self.exact)
+        matrix, bias = self._upload(*router)
+        return CudaExperts(matrix, bias, gate_up, down, routing, activation, self.tuner, self.exact)
 
     def _upload(self, weight: Weight, bias: Tensor | None) -> tuple[Matrix, Tensor | None]:
         matrix = Matrix.upload(weight, self.device, self.dtype)
@@ -122,6 +127,11 @@ class CudaKernels:
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def attention_planner(self, heads: Heads, block_size: int) -> Planner | None:
+        if isinstance(self.attention, TritonAttention):
+            return self.attention.planner(heads, block_size)
+        return None
 
     def attend(
         self,

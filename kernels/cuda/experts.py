@@ -15,6 +15,7 @@ from torch import Tensor
 
 from warmkv.kernels.cuda import rowwise
 from warmkv.kernels.cuda.matmul import EXACT, TILES, Matrix, multiply_tile
+from warmkv.kernels.cuda.tuning import Tuner
 from warmkv.kernels.interface import Activation, Routing
 
 LIST_TILE = 1024
@@ -52,6 +53,7 @@ class CudaExperts:
     down: Stacked
     routing: Routing
     activation: Activation
+    tuner: Tuner
     exact: bool
 
     def multiply(self, out: Tensor, x: Tensor) -> None:
@@ -60,7 +62,7 @@ class CudaExperts:
         chosen = x.new_empty(tokens * top_k, dtype=torch.int32)
         weights = torch.empty_like(chosen, dtype=torch.float32)
         lists, counts = chosen.new_empty(experts, tokens), chosen.new_empty(experts)
-        self.router.multiply(logits, x, self.router_bias, exact=self.exact)
+        self.router.multiply(logits, x, self.router_bias, self.tuner, exact=self.exact)
         _route[tokens,](
             *(chosen, weights, logits, experts, triton.next_power_of_2(experts)),
             *(top_k, triton.next_power_of_2(top_k), self.routing.renormalizes),
@@ -81,19 +83,17 @@ class CudaExperts:
         experts, tokens = lists.shape
         choices, outputs = tokens * self.routing.top_k, stacked.outputs
         usual = choices // experts
-        tile = EXACT if self.exact else TILES[(usual > 16) + (usual > 128)]
-        most_tiles = min(choices, experts + choices // tile.tokens)
+        # Not tuned: a warm-up's tokens all choose the same experts.
+        tile, *_ = EXACT if self.exact else TILES[(usual > 16) + (usual > 128)]
+        most_tiles = min(choices, experts + choices // tile.kwargs["tile_tokens"])
         out = x.new_empty(choices, outputs)
-        _multiply_listed[triton.cdiv(outputs, tile.outputs), most_tiles](
+        _multiply_listed[triton.cdiv(outputs, tile.kwargs["tile_outputs"]), most_tiles](
             *(out, x, stacked.bias, lists, counts, tokens, outputs),
             choices_per_row=choices // len(x),
             experts=experts,
             padded_experts=triton.next_power_of_2(experts),
-            tile_tokens=tile.tokens,
-            tile_outputs=tile.outputs,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-            **stacked.matrix.arguments(tile.inputs),
+            **stacked.matrix.arguments(),
+            **tile.all_kwargs(),
         )
         return out
 
@@ -160,7 +160,7 @@ def _multiply_listed(
     scales: tl.tensor,
     zeros: tl.tensor,
     row_length: tl.tensor,
-    group_size: tl.tensor,
+    group_size: tl.constexpr,
     inputs: tl.tensor,
     bits: tl.constexpr,
     run: tl.constexpr,
@@ -183,8 +183,21 @@ def _multiply_listed(
     choice = tl.load(lists + expert * tokens + tl.minimum(place, count - 1)).to(tl.int64)[None, :]
     output = tl.program_id(0) * tile_outputs + tl.arange(0, tile_outputs)
     rows = expert.to(tl.int64) * outputs + tl.minimum(output, outputs - 1)[:, None]
-    matrix, x_rows = (data, row_length, group_size, inputs), x + choice // choices_per_row * inputs
-    sums = multiply_tile(matrix, scales, zeros, bias, rows, x_rows, bits, run, tile_inputs)
+    matrix, x_rows = (data, row_length, inputs), x + choice // choices_per_row * inputs
+    sums = multiply_tile(
+        matrix,
+        scales,
+        zeros,
+        bias,
+        rows,
+        x_rows,
+        (0, inputs),
+        group_size,
+        bits,
+        run,
+        tile_inputs,
+        0,
+    )
     inside = (output < outputs)[:, None] & (place < count)[None, :]
     tl.store(out + choice * outputs + output[:, None], sums, inside)
 

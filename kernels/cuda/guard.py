@@ -3,7 +3,7 @@
 Between them the cases reach every tile shape, so they also have Triton compile before users come.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from warmkv.kernels.checks import (
+    INPUTS,
     WINDOW,
     Case,
     Shapes,
@@ -22,10 +23,11 @@ from warmkv.kernels.checks import (
     is_close,
     lookup_case,
     matmul_case,
+    planned,
     random_norm,
     random_rows,
 )
-from warmkv.kernels.cuda import attention
+from warmkv.kernels.cuda import tuning
 from warmkv.kernels.cuda.backend import CudaKernels
 from warmkv.kernels.interface import Batch, Branch, Kernels, KVBlocks
 
@@ -33,7 +35,17 @@ Spans = list[tuple[int, int]]  # for each sequence of a step, the positions that
 
 ROUNDINGS_ALLOWED = 4  # in a row as a whole; a right kernel stays under one
 VOCAB = 9008
-SAMPLING_CONTROLS = [[0, 0, 1, 0, 0], [1, 0, 1, 0, 0.3], [2, 9, 0.8, 0, 0.7], [2, 0, 1, 0.1, 0.9]]
+LONG_ROW = 1152  # inputs, enough for a sum in parts
+SHARED_KEYS = 272
+MIXED = [(299, 300), (0, 3), (62, 66), (5, 45)]
+SHARING = [MIXED[0], *((n, n + 1) for n in range(290, 299)), (7, 8)]
+SAMPLING_CONTROLS = [
+    [0, 0, 1, 0, 0],
+    [1, 0, 1, 0, 0.3],
+    [2, 9, 0.8, 0, 0.7],
+    [2, 0, 1, 0.1, 0.9],
+    [1, 0, 0.9, 0, 0.6],
+]
 
 
 def find_fault(
@@ -41,8 +53,9 @@ def find_fault(
 ) -> str | None:
     """A sentence on the first kernel that is wrong or cannot run, if there is one."""
     named = cases(kernels, shapes, kv_dtype)
-    fault = first_fault(kernels, named, partial(agrees, dtype=kernels.dtype))
-    return fault or (_find_inexact(kernels, shapes) if kernels.exact else None)
+    if fault := first_fault(kernels, named, partial(agrees, dtype=kernels.dtype)):
+        return fault
+    return _find_inexact(kernels, shapes) if kernels.exact else None
 
 
 def agrees(got: Tensor, wanted: Tensor, dtype: torch.dtype) -> bool:
@@ -53,14 +66,12 @@ def cases(
     kernels: CudaKernels, shapes: Shapes, kv_dtype: torch.dtype | None = None
 ) -> Iterator[tuple[str, Case]]:
     yield "residual and RMSNorm", partial(norm_case, shapes=shapes)
-    mixed, large, decodes = _steps(shapes)
-    yield "rotation and cache write", partial(rotation_case, shapes=shapes, spans=mixed)
-    for spans in (mixed, large, decodes[:2], decodes):
-        for window in (None, WINDOW) if shapes.windowed else (None,):
-            case = partial(attention_case, shapes=shapes, spans=spans, window=window)
-            yield f"{kernels.attention.name} attention", case
+    yield "rotation and cache write", partial(rotation_case, shapes=shapes, spans=MIXED)
+    for index in range(tuning.MOST_SHAPES):
+        for name, case in _tuned_cases(kernels, shapes):
+            yield name, partial(_with_shape, case, kernels.tuner, index)
     if kv_dtype == torch.int8:
-        context = large[-1][1]
+        context = 70
         case = partial(cache_case, shapes=shapes, kv_dtype=torch.int8, is_8_bit=True)
         yield "8-bit KV", partial(case, context=context, steps=(1, context))
     for form in list(kernels.expert_formats):
@@ -69,8 +80,6 @@ def cases(
     if shapes.soft_caps:
         yield "soft cap", soft_cap_case
     for form in list(kernels.formats):
-        for tokens in (3, 40, 130):
-            yield f"{form.bits}-bit matmul", partial(matmul_case, form=form, tokens=tokens)
         if not form.is_reordered:
             yield f"{form.bits}-bit embedding", partial(lookup_case, form=form)
         yield "activation", partial(gate_case, form=form, activation=shapes.activation)
@@ -78,27 +87,44 @@ def cases(
     yield "log-sum-exp", normalizer_case
 
 
-def _steps(shapes: Shapes) -> tuple[Spans, Spans, Spans]:
-    """A small mixed step; and a mixed step and one of decodes, each too large to be split."""
-    unsplit = attention.MOST_SPLIT_HEADS // shapes.heads.kv + 1
-    mixed = [(299, 300), (0, 3), (62, 66)]
-    return mixed, [*mixed, (5, 5 + unsplit)], [mixed[0], *((n, n + 1) for n in range(unsplit))]
+def _tuned_cases(kernels: CudaKernels, shapes: Shapes) -> Iterator[tuple[str, Case]]:
+    for spans, shared in (MIXED, 0), (SHARING, SHARED_KEYS):
+        for window in (None, WINDOW) if shapes.windowed else (None,):
+            case = partial(attention_case, shapes=shapes, spans=spans, window=window, shared=shared)
+            yield f"{kernels.attention.name} attention", case
+    for form in list(kernels.formats):
+        for tokens, inputs in (3, INPUTS), (3, LONG_ROW), (40, LONG_ROW), (130, LONG_ROW):
+            case = partial(matmul_case, form=form, tokens=tokens, inputs=inputs)
+            yield f"{form.bits}-bit matmul", case
+
+
+def _with_shape(case: Case, tuner: tuning.Tuner, index: int, kernels: Kernels) -> list[Tensor]:
+    with tuner.trying(index):
+        return case(kernels)
 
 
 def _find_inexact(kernels: CudaKernels, shapes: Shapes) -> str | None:
-    """Look for a token whose bits differ between a step of its own and a large one."""
-    large = _steps(shapes)[1]
-    alone, among = (attention_case(kernels, shapes, spans)[0] for spans in (large[:1], large))
-    if not torch.equal(alone[0], among[0]):
-        return "The Triton attention kernel is not exact."
+    """Look for a token whose bits alone differ from those in a large step, in any tile shape."""
+    step = partial(attention_case, kernels, shapes)
+    pairs: list[tuple[str, Callable[[], list[Tensor]], Callable[[], list[Tensor]]]] = [
+        ("Triton attention", partial(step, MIXED[:1]), among)
+        for among in (
+            partial(step, MIXED, divides=False),
+            partial(step, SHARING, None, SHARED_KEYS),
+        )
+    ]
     for form in list(kernels.formats):
-        alone, among = (matmul_case(kernels, form, tokens)[0] for tokens in (1, 130))
-        if not torch.equal(alone[0], among[0]):
-            return f"The {form.bits}-bit matmul kernel is not exact."
+        alone, among = (partial(matmul_case, kernels, form, n, inputs=LONG_ROW) for n in (1, 130))
+        pairs.append((f"{form.bits}-bit matmul", alone, among))
     for form in list(kernels.expert_formats):
-        alone, among = (experts_case(kernels, form, shapes, tokens)[0] for tokens in (1, 130))
-        if not torch.equal(alone[0], among[0]):
-            return "The experts kernel is not exact."
+        alone, among = (partial(experts_case, kernels, form, shapes, n) for n in (1, 130))
+        pairs.append(("experts", alone, among))
+    for name, first, second in pairs:
+        wanted = first()[0][0]
+        for index in range(tuning.MOST_SHAPES):
+            with kernels.tuner.trying(index):
+                if not torch.equal(second()[0][0], wanted):
+                    return f"The {name} kernel is not exact."
     return None
 
 
@@ -127,9 +153,16 @@ def rotation_case(kernels: Kernels, shapes: Shapes, spans: Spans) -> list[Tensor
 
 
 def attention_case(
-    kernels: Kernels, shapes: Shapes, spans: Spans, window: int | None = None
+    kernels: Kernels,
+    shapes: Shapes,
+    spans: Spans,
+    window: int | None = None,
+    shared: int = 0,
+    *,
+    divides: bool = True,
 ) -> list[Tensor]:
-    qkv, blocks, batch = random_step(kernels, shapes, spans)
+    qkv, blocks, batch = random_step(kernels, shapes, spans, shared)
+    batch = planned(kernels, shapes, batch, divides=divides)
     out = qkv.new_zeros(len(qkv), shapes.heads.query * shapes.heads.size)
     kernels.attend(out, qkv, shapes.heads, blocks, batch, window, shapes.scoring(kernels))
     return [out]
@@ -149,10 +182,13 @@ def normalizer_case(kernels: Kernels) -> list[Tensor]:
     return [out]
 
 
-def random_step(kernels: Kernels, shapes: Shapes, spans: Spans) -> tuple[Tensor, KVBlocks, Batch]:
+def random_step(
+    kernels: Kernels, shapes: Shapes, spans: Spans, shared: int = 0
+) -> tuple[Tensor, KVBlocks, Batch]:
     """Sequences on shuffled blocks, with NaN in every slot and table entry that is not theirs.
 
-    The first sequence's numbers do not depend on the others.
+    The first sequence's numbers do not depend on the others. Those that reach past `shared` keys
+    have its blocks for them.
     """
     heads, block_size = shapes.heads, shapes.block_size
     counts = [-(-stop // block_size) for _, stop in spans]
@@ -164,6 +200,8 @@ def random_step(kernels: Kernels, shapes: Shapes, spans: Spans) -> tuple[Tensor,
         slots = torch.arange(stop)
         kv = torch.randn(2, stop, *cache.shape[3:], generator=torch.Generator().manual_seed(row))
         cache[:, own[slots // block_size], slots % block_size] = kv
+    sharing, blocks = torch.tensor([start >= shared for start, _ in spans]), shared // block_size
+    table[sharing, :blocks] = table[0, :blocks].clone()
     lengths = [stop - start for start, stop in spans]
     batch = Batch(
         token_ids=indices(kernels, [0] * sum(lengths)),

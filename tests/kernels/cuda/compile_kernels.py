@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from warmkv.kernels.cuda import attention, guard
+from warmkv.kernels.cuda import guard, matmul, tuning
 from warmkv.kernels.cuda.backend import CudaKernels
 from warmkv.kernels.interface import Activation, Heads, Routing
 from warmkv.kernels.weights import WeightFormat
@@ -64,33 +64,61 @@ def describe(binary):
     }
 
 
+def compile_guard(kernels, *arguments):
+    for _, case in guard.cases(kernels, *arguments):
+        case(kernels)
+
+
+def check_autotuner(dtype):
+    """Triton's own, with a made-up timer: it takes our launch, and keeps its choice."""
+    timings = []
+
+    def timer(launch, quantiles):
+        launch()
+        timings.append(-len(timings))
+        return [timings[-1]] * len(quantiles)
+
+    triton.runtime.driver.active.get_benchmarker = lambda: timer
+    for _ in range(2):
+        kernels = CudaKernels(torch.device("cpu"), dtype, exact=True)
+        with kernels.tuner.timing():
+            guard.matmul_case(kernels, DENSE, 3)
+        assert list(kernels.tuner._chosen.values()) == [matmul.EXACT[-1]]
+    assert len(timings) <= len(matmul.EXACT)
+
+
 def main(capability):
     triton.runtime.driver.set_active(AbsentCard(capability))
     launch, binaries = JITFunction.run, {}
 
     def compile_only(kernel, *args, **options):
         binary = launch(kernel, *args, **options | {"warmup": True})
-        binaries[binary.hash] = binary
+        binaries.setdefault(binary.hash, (binary, tuning.MOST_SHAPES == 1))
 
-    JITFunction.run = compile_only
-    attention.MOST_SPLIT_HEADS = 64  # the same binaries, from smaller random steps
-    for shapes, dtype, form in MODELS:
+    def kernels_for(dtype, form=None, expert_form=None):
         for exact in (False, True):
             kernels = CudaKernels(torch.device("cpu"), dtype, exact=exact)
-            kernels.formats.add(form)
-            for _, case in guard.cases(kernels, shapes):
-                case(kernels)
-    for exact in (False, True):
-        dense, sparse = (
-            CudaKernels(torch.device("cpu"), torch.bfloat16, exact=exact) for _ in "ab"
-        )
-        dense.formats.add(FP8)
-        sparse.expert_formats.add(MXFP4)
-        for kernels, shapes, kv_dtype in (dense, GEMMA, torch.int8), (sparse, GPT_OSS, None):
-            for _, case in guard.cases(kernels, shapes, kv_dtype):
-                case(kernels)
-    for binary in binaries.values():
-        print(json.dumps(describe(binary)))
+            kernels.formats.update([form] if form else [])
+            kernels.expert_formats.update([expert_form] if expert_form else [])
+            yield kernels
+
+    JITFunction.run = compile_only
+    most_shapes, tuning.MOST_SHAPES = tuning.MOST_SHAPES, 1
+    for shapes, dtype, form in MODELS:
+        for kernels in kernels_for(dtype, form):
+            compile_guard(kernels, shapes)
+    for kernels in kernels_for(torch.bfloat16, FP8):
+        compile_guard(kernels, GEMMA, torch.int8)
+    for kernels in kernels_for(torch.bfloat16, expert_form=MXFP4):
+        compile_guard(kernels, GPT_OSS)
+    # The tuner's other shapes: with dense weights for one GPU, and with 4 bits for the other.
+    tuning.MOST_SHAPES = most_shapes
+    shapes, dtype, form = MODELS[capability == 90]
+    for kernels in kernels_for(dtype, form):
+        compile_guard(kernels, shapes)
+    check_autotuner(torch.bfloat16)
+    for binary, is_default in binaries.values():
+        print(json.dumps(describe(binary) | {"is_default": is_default}))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,10 @@ def gpu():
             _treat_rows_alike(patch)
             simulate_gpu(patch)
             # So that a step of a few tokens already takes the path of a large one.
-            patch.setattr("warmkv.kernels.cuda.attention.MOST_SPLIT_HEADS", 8)
+            patch.setattr("warmkv.engine.worker.devices.MOST_GRAPH_TOKENS", 4)
+            # Timing means nothing here. test_tuning.py and test_kernels.py cover the other shapes.
+            patch.setattr("warmkv.engine.worker.devices.Gpu.tune", lambda *_: None)
+            patch.setattr("warmkv.kernels.cuda.tuning.MOST_SHAPES", 1)
         yield
 
 

@@ -31,11 +31,12 @@ def binaries():
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_every_kernel_compiles_without_spills_and_within_shared_memory(binaries, capability):
     source = "".join(path.read_text() for path in (ROOT / "kernels" / "cuda").glob("*.py"))
-    launched = set(re.findall(r"^ +(_\w+)\[", source, re.MULTILINE))
+    launched = set(re.findall(r"^ +(_\w+)(?:\[|,\n +lambda)", source, re.MULTILINE))
     assert {binary["kernel"] for binary in binaries[capability]} == launched
     for binary in binaries[capability]:
         assert binary["spilled_bytes"] == 0, binary
-        assert binary["shared_bytes"] <= MOST_SHARED_BYTES, binary
+        # The tuner passes over any other shape that a GPU has no room for.
+        assert binary["shared_bytes"] <= MOST_SHARED_BYTES or not binary["is_default"], binary
         if binary["kernel"] in ("_attend", "_multiply", "_multiply_listed"):
             assert binary["tensor_cores"], binary
             assert binary["pipelined"], binary

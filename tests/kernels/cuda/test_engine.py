@@ -105,6 +105,18 @@ def test_padding_writes_only_the_spare_block(driver):
     driver.drain()
 
 
+def test_a_small_mixed_step_replays_a_padded_graph(driver, tiny):
+    runner = driver.engine.runner
+    with mock.patch.object(runner.decoder, "forward", side_effect=AssertionError):
+        running = driver.add([7], max_tokens=4, logprobs=0)
+        driver.step()
+        joining = driver.add([9, 2], max_tokens=2, logprobs=0)
+        assert [chunk.stop - chunk.start for chunk in driver.step().plan] == [1, 2]
+        driver.drain()
+    for request in (running, joining):
+        assert_follows_model(driver, request, tiny[1])
+
+
 def test_prompt_logprobs_span_chunks_while_steps_overlap(driver, tiny):
     request = driver.run(PROMPT[::-1], max_tokens=2, logprobs=0, prompt_logprobs=1)
     scores = [entry.logprob for entry in driver.updates[request.id][0].prompt_logprobs]

@@ -8,8 +8,8 @@ import torch
 
 from tests.support.gpu import DEVICE, DTYPES
 from tests.support.kernels import nan_experts_case
-from warmkv.kernels.checks import random_weight
-from warmkv.kernels.cuda import attention, guard
+from warmkv.kernels.checks import planned, random_weight
+from warmkv.kernels.cuda import attention_plan, guard, matmul
 from warmkv.kernels.cuda.backend import CudaKernels
 from warmkv.kernels.cuda.guard import Shapes
 from warmkv.kernels.interface import Activation, Heads, KVBlocks, Rotation, Routing
@@ -46,10 +46,6 @@ each_shape = pytest.mark.parametrize("shapes", SHAPES.values(), ids=SHAPES)
 each_format = pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
 
 
-def unsplit_tokens(shapes):
-    return attention.MOST_SPLIT_HEADS // shapes.heads.kv + 1
-
-
 def assert_agrees(case, dtype, *arguments, **options):
     got = case(CudaKernels(DEVICE, dtype, **options), *arguments)
     for ours, wanted in zip(got, case(ReferenceKernels(dtype=dtype), *arguments), strict=True):
@@ -68,20 +64,37 @@ def test_rotation_writes_its_own_slots_and_no_others(shapes, dtype):
 
 @each_shape
 @pytest.mark.parametrize("window", [None, 70])
-@pytest.mark.parametrize("step", ["split", "mixed", "decodes"])
-def test_attention_on_ragged_batches(step, window, shapes, dtype):
-    many = unsplit_tokens(shapes)
-    spans = {
-        "split": [(400, 401), (0, 1), (191, 193)],
-        "mixed": [(130, 131), (60, 60 + many + 70), (0, 3), (63, 64)],
-        "decodes": [(200, 201), *((n, n + 1) for n in range(many))],
-    }[step]
+@pytest.mark.parametrize(
+    "spans",
+    [[(400, 401), (0, 1), (191, 193)], [(130, 131), (60, 135), (0, 3), (63, 64)]],
+    ids=["cut", "mixed"],
+)
+def test_attention_on_ragged_batches(spans, window, shapes, dtype):
     assert_agrees(guard.attention_case, dtype, shapes, spans, window)
 
 
-def test_attention_with_fewer_programs_than_splits(dtype, monkeypatch):
-    monkeypatch.setattr(attention, "WANTED_PROGRAMS", 2)
-    assert_agrees(guard.attention_case, dtype, SHAPES["head 64, groups of 7"], [(1000, 1001)])
+@pytest.mark.parametrize("window", [None, 70])
+@pytest.mark.parametrize("sharers", [2, 20], ids=["narrow", "wide"])
+def test_attention_to_a_shared_prefix(sharers, window, dtype):
+    shapes = Shapes(0, Heads(7, 1, 16), 16, sinks=True)
+    spans = [(400, 401), (3, 9), *((n, n + 1) for n in range(319, 319 + sharers))]
+    assert_agrees(guard.attention_case, dtype, shapes, spans, window, 304)
+
+
+def test_a_short_turn_on_a_long_prefix(dtype):
+    assert_agrees(guard.attention_case, dtype, Shapes(0, Heads(4, 1, 16), 16), [(2100, 2140)])
+
+
+def test_attention_with_fewer_programs_than_tasks_and_merges(dtype, monkeypatch):
+    shapes, kernels = Shapes(0, Heads(2, 1, 16), 16), CudaKernels(DEVICE, dtype)
+    spans = [(500, 503), (300, 301)]
+    qkv, blocks, batch = guard.random_step(kernels, shapes, spans)
+    batch, out = planned(kernels, shapes, batch), qkv.new_zeros(4, 32)
+    (wanted,) = guard.attention_case(kernels, shapes, spans)
+    monkeypatch.setattr(attention_plan, "WANTED_PROGRAMS", 1)
+    monkeypatch.setattr("warmkv.kernels.cuda.attention.MOST_MERGING_TOKENS", 3)
+    kernels.attend(out, qkv, shapes.heads, blocks, batch, None, shapes.scoring(kernels))
+    assert torch.equal(out, wanted)
 
 
 def test_attention_with_a_group_wider_than_its_tile(dtype):
@@ -91,11 +104,11 @@ def test_attention_with_a_group_wider_than_its_tile(dtype):
 @pytest.mark.parametrize("window", [None, 1, 100])
 def test_exact_attention_gives_a_token_the_same_bits_in_any_step(window, dtype):
     shapes, kernels = SHAPES["head 64, groups of 7"], CudaKernels(DEVICE, dtype, exact=True)
-    spans = [(180, 200 + unsplit_tokens(shapes)), (9, 10)]  # across the edge of a split, at 192
+    spans = [(372, 393), (9, 10)]  # across the edge of a split, at 384
     assert_agrees(guard.attention_case, dtype, shapes, spans, window, exact=True)
-    (whole,) = guard.attention_case(kernels, shapes, spans, window)
+    (whole,) = guard.attention_case(kernels, shapes, spans, window, divides=False)
     qkv, blocks, batch = guard.random_step(kernels, shapes, spans)
-    for start, stop in [(0, 1), (11, 12), (10, 14), (7, 8 + unsplit_tokens(shapes))]:
+    for start, stop in [(0, 1), (11, 12), (10, 14), (7, 17)]:
         part = dataclasses.replace(
             batch,
             positions=batch.positions[start:stop],
@@ -109,17 +122,29 @@ def test_exact_attention_gives_a_token_the_same_bits_in_any_step(window, dtype):
             qkv[start:stop].clone(),
             shapes.heads,
             blocks,
-            part,
+            planned(kernels, shapes, part),
             window,
             shapes.scoring(kernels),
         )
         assert torch.equal(out, whole[start:stop])
 
 
+@pytest.mark.parametrize("window", [None, 100])
+def test_exact_attention_gives_the_same_bits_when_a_prefix_is_read_once(window, dtype):
+    shapes, kernels = Shapes(0, Heads(7, 1, 16), 16), CudaKernels(DEVICE, dtype, exact=True)
+    spans = [(700, 701), *((n, n + 1) for n in range(416, 421))]
+    shared, apart = (
+        guard.attention_case(kernels, shapes, spans, window, 416, divides=divides)[0]
+        for divides in (True, False)
+    )
+    assert torch.equal(shared, apart)
+
+
 def test_blocks_beyond_two_to_the_31_elements(dtype):
     """Only the blocks that are used take memory on a CPU."""
     shapes, kernels = SHAPES["head 128"], CudaKernels(DEVICE, dtype)
     qkv, near, batch = guard.random_step(kernels, shapes, [(30, 33)])
+    batch = planned(kernels, shapes, batch)
     skipped = 2**31 // near.keys[0].numel()
     pool = near.keys.new_empty(skipped + 2 * len(near.keys), *near.keys.shape[1:])
     pool[skipped:] = torch.cat([near.keys, near.values])
@@ -141,6 +166,33 @@ def test_blocks_beyond_two_to_the_31_elements(dtype):
 )
 def test_matmuls_in_every_tile_shape(tokens, outputs, inputs, form, dtype):
     assert_agrees(guard.matmul_case, dtype, form, tokens, outputs, inputs)
+
+
+@pytest.mark.parametrize("form", ["dense with bias", "4 bits in 32s"])
+@pytest.mark.parametrize("index", [1, 2])
+def test_the_shapes_that_the_tuner_may_choose(index, form, dtype):
+    kernels = CudaKernels(DEVICE, dtype)
+    for tokens in (1, 33, 130):
+        arguments = FORMATS[form], tokens, 70, 301
+        with kernels.tuner.trying(index):
+            got, _ = guard.matmul_case(kernels, *arguments)
+        wanted, _ = guard.matmul_case(ReferenceKernels(dtype=dtype), *arguments)
+        assert guard.agrees(got.cpu(), wanted, dtype)
+
+
+@each_format
+def test_a_long_sum_in_parts(form, dtype):
+    assert_agrees(guard.matmul_case, dtype, form, 2, 9, 1100)
+
+
+@pytest.mark.parametrize("inputs", [1100, 1536])
+def test_an_exact_sum_has_the_same_parts_in_a_large_batch(inputs, dtype):
+    kernels, form = CudaKernels(DEVICE, dtype, exact=True), FORMATS["dense with bias"]
+    alone, among = (
+        guard.matmul_case(kernels, form, tokens, 9, inputs)[1]
+        for tokens in (1, matmul.MOST_SPLIT_TOKENS + 1)
+    )
+    assert torch.equal(alone[0], among[0])
 
 
 @each_format

@@ -30,6 +30,14 @@ def test_every_mix_of_filters_draws_the_reference_token(vocab):
     assert draw(KERNELS, logits, controls) == draw(ReferenceKernels(), logits, controls)
 
 
+@pytest.mark.parametrize("spread", [0.1, 8], ids=["flat", "peaked"])
+def test_filters_that_reach_more_pieces_than_a_tile_or_more_tokens_than_pieces(spread):
+    logits = spread * torch.randn(9000, generator=torch.Generator().manual_seed(0))
+    filters = [(50, 1, 0), (500, 0.9, 0), (0, 0.95, 0), (0, 0.5, 0.9), (3, 0.5, 0.99)]
+    controls = [[1, *mix, 0.83] for mix in filters]
+    assert draw(KERNELS, logits, controls) == draw(ReferenceKernels(), logits, controls)
+
+
 def test_ties_stay_together_and_greedy_takes_the_first():
     logits = torch.zeros(5000).index_fill_(0, torch.tensor([4100, 4, 70]), 9.0)
     controls = [[0, 0, 1, 0, 0.9]] + [[1, 1, 1, 0, u] for u in (0, 0.5)] + [[1, 0, 0, 0, 0.9]]

@@ -141,7 +141,7 @@ def test_the_guard_covers_every_kernel(target, spoil, name, verdict, monkeypatch
 
 
 def test_the_guard_notices_a_matmul_that_is_right_but_not_exact(monkeypatch):
-    def multiply(matrix, out, x, bias, exact):
+    def multiply(matrix, out, x, bias, tuner, exact):
         out.copy_(x[:, : out.shape[1]] * (1 + (len(x) > 1) * 2**-9))
 
     kernels = CudaKernels(DEVICE, torch.float16, exact=True)
@@ -158,3 +158,13 @@ def test_graph_sizes_are_few_and_pad_little(most):
     assert (sizes[0], sizes[-1]) == (1, most)
     assert len(sizes) < 30
     assert all(0 < larger - size <= max(8, size / 4) for size, larger in pairwise(sizes))
+
+
+@pytest.mark.parametrize(
+    ("teraflops", "tokens"), [(700, 8192), (260, 4096), (60, 1024), (5, 512)], ids=str
+)
+def test_a_slower_gpu_takes_smaller_steps(spec, monkeypatch, teraflops, tokens):
+    monkeypatch.setattr("warmkv.kernels.cuda.ceilings.matmul_rate", lambda _: teraflops * 1e12)
+    sizes = {"layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "head_size": 128}
+    llama = dataclasses.replace(spec, **sizes, query_heads=32, kv_heads=8)
+    assert Gpu(EngineSettings(dtype="float16")).step_tokens(llama) == tokens

@@ -89,7 +89,12 @@ class GrammarCompiler:
 
         Tenants share nothing here, or a quick answer would betray another's schema.
         """
-        return GrammarConstraint(self._compile_once(grammar, tenant).deep_copy(), self._spec)
+        matcher = self._compile_once(grammar, tenant).deep_copy()
+        matcher.compute_bitmask()
+        if matcher.is_error():  # copies share a lexer, and earlier answers have used up its states
+            self._compile_once.cache_clear()
+            matcher = self._compile_once(grammar, tenant).deep_copy()
+        return GrammarConstraint(matcher, self._spec)
 
     def _compile(self, grammar: str, _tenant: str) -> LLMatcher:
         def build() -> LLMatcher:

@@ -64,6 +64,14 @@ def test_a_call_cut_at_any_token_is_a_valid_message(scripted):
         assert ask(scripted, tools=[TOOL], max_tokens=length).stop_reason == "max_tokens"
 
 
+def test_a_number_beyond_a_float_does_not_fail_the_message(scripted):
+    scripted.say('<tool_call>\n{"name": "weather", "arguments": {"days": 1e999}}\n</tool_call>')
+    with client_of(scripted) as client:
+        fields = {"model": scripted.model, "messages": user("Hi"), "max_tokens": 200}
+        message = client.messages.create(**fields, tools=[TOOL])
+    assert message.content[0].input == {"days": None}
+
+
 def test_a_stop_sequence_and_a_prefill(scripted):
     message = ask(
         scripted, [*user("Hi"), {"role": "assistant", "content": "Oh"}], stop_sequences=["th"]

@@ -13,7 +13,7 @@ import jsonschema
 import numpy as np
 import pytest
 import tokenizers
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 from tokenizers import decoders, models, pre_tokenizers
 
 from tests.support.api import WEATHER
@@ -185,6 +185,14 @@ def test_padding_and_truncation_saved_with_a_tokenizer_reach_no_prompt_and_no_gr
     saved.enable_padding(length=64)
     saved.save(path)
     assert tokens_of_a_text() == expected
+
+
+def test_an_answer_that_exhausts_the_lexer_does_not_spoil_its_grammar(smol, monkeypatch):
+    limits = LLParserLimits(max_lexer_states=1000)
+    monkeypatch.setattr("warmkv.engine.frontend.grammar._LIMITS", limits)
+    grammar, rng = "start: /[ab]*a[ab]{16}c/", random.Random(0)
+    assert not accepts(smol, grammar, "".join(rng.choices("ab", k=1500)) + "a" * 17 + "c")
+    assert accepts(smol, grammar, "a" * 17 + "c")
 
 
 def test_a_mistral_tokenizer_gets_the_fix_that_transformers_asks_for(tmp_path):

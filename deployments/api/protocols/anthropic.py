@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from hashlib import sha256
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from warmkv.deployments.api.choice import Choice, Delta, Usage
 from warmkv.deployments.api.errors import ApiError
@@ -123,7 +123,8 @@ class MessageWriter(Writer):
             events = self._event("delta", delta={"type": "signature_delta", "signature": signature})
         else:
             with suppress(ValueError):  # as its SDK reads a call that `max_tokens` has cut
-                block["input"] = from_json(text, allow_partial=True, allow_inf_nan=False)
+                arguments = from_json(text, allow_partial=True)
+                block["input"] = from_json(to_json(arguments, inf_nan_mode="null"))  # as for 1e999
         self._open = None
         return events + self._event("stop")
 

@@ -122,7 +122,9 @@ class EngineSettings(Settings):
         "auto", "The arithmetic on a CPU. auto takes the fastest that the CPU has."
     )
     dtype: Literal["auto", "bfloat16", "float16"] = setting(
-        "auto", "Precision of weights and activations on a GPU. auto follows the checkpoint."
+        "auto",
+        "Precision of weights and activations on a GPU. auto follows the checkpoint, unless its "
+        "family overflows in float16.",
     )
     attention_backend: Literal["auto", "triton", "flash-attn"] = setting(
         "auto", "Attention on a GPU. auto takes flash-attn when every GPU node has it."

@@ -310,10 +310,4 @@ def _cuda_kernels(settings: EngineSettings) -> Kernels:
     from warmkv.kernels.cuda.backend import CudaKernels
 
     flash = settings.attention_backend == "flash-attn"
-    try:
-        return CudaKernels(CUDA, getattr(torch, settings.dtype), flash=flash, exact=settings.exact)
-    except ImportError as error:
-        raise StartupError(
-            f"The attention backend is flash-attn, which cannot be imported here: {error}. "
-            "Install flash-attn on every GPU node, or set 'attention_backend' to triton."
-        ) from error
+    return CudaKernels(CUDA, getattr(torch, settings.dtype), flash=flash, exact=settings.exact)

@@ -16,7 +16,6 @@ from warmkv.engine.kv.manager import KVCacheManager
 from warmkv.engine.scheduler.rates import Rates
 from warmkv.engine.store.catalog import Run
 from warmkv.engine.store.files import FolderFiles
-from warmkv.engine.store.folder import tenant_tag
 from warmkv.engine.store.keeper import SCAN_PERIOD_S, Keeper, StoreLimits
 from warmkv.engine.store.loader import Loader
 from warmkv.engine.store.reader import FileReader
@@ -68,10 +67,10 @@ class DiskStore(KVStore):
 
     def forget(self, tenant: str) -> bool:
         """Remove the tenant's files, and say whether that is done. On any thread; it waits."""
-        prefix = tenant_tag(tenant)
-        self._enqueue(partial(self.keeper.remove_all, prefix))
+        is_meant = partial(self._files.belongs_to, tenant)
+        self._enqueue(partial(self.keeper.remove_all, is_meant))
         is_done = self.catch_up(OPEN_DEADLINE_S)
-        return is_done and not any(it.startswith(prefix) for it in list(self.keeper.catalog.runs))
+        return is_done and not any(map(is_meant, list(self.keeper.catalog.runs)))
 
     def flush_and_close(self) -> None:
         """On any thread, once the engine has taken its last step."""

@@ -67,6 +67,9 @@ class FolderFiles:
         size_bytes = max(found.st_size, self._least_bytes)
         return Run(name, hashes, size_bytes, min(found.st_mtime, time.time()))
 
+    def belongs_to(self, tenant: str, name: str) -> bool:
+        return name.partition("/")[2].startswith(folder.tenant_tag(tenant))
+
     def write(self, blocks: BlockSnapshot, used_at: float) -> Run | None:
         kv, chain = self._cache.read(blocks.block_ids), blocks.chain
         if not blocks.is_intact():

@@ -106,9 +106,9 @@ class Keeper:
             if run := self.catalog.index.get(block_hash):
                 self.remove(run)
 
-    def remove_all(self, name_prefix: str) -> None:
+    def remove_all(self, is_meant: Callable[[str], bool]) -> None:
         self.scan()
-        for run in [it for name, it in self.catalog.runs.items() if name.startswith(name_prefix)]:
+        for run in [it for name, it in self.catalog.runs.items() if is_meant(name)]:
             self.remove(run)
         self.summarize()
 

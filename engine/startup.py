@@ -146,6 +146,8 @@ def _load(
     for runner in runners:
         if device.overlaps:
             runner.record_steps()  # a capture would wait for the step in flight
+            # If the graphs took a full step's memory, the start fails and no request does.
+            warm_up(runner, tokens=step_tokens, sequences=rows)
         for tokens in (min(2, step_tokens), 1):  # both kinds of step, so no user waits for a JIT
             warm_up(runner, tokens=tokens, sequences=1)
     eviction = eviction_policy(settings.eviction, time.monotonic)

@@ -87,11 +87,11 @@ class Runner:
             self._decode_step(size)
 
     def run_unrecorded(self, plan: list[Chunk]) -> None:
-        """A step's kernels up to its logits, called one by one, so that they can be timed."""
+        """A step's kernels, called one by one so that they can be timed, and its tokens' logits."""
         self._inputs.load(plan)
         lengths = [chunk.stop - chunk.start for chunk in plan]
         self._unrecorded_step(sum(lengths), len(plan), max(lengths), False)()
-        self._project(self.decoder.hidden[: len(plan)])
+        self._project(self.decoder.hidden[: min(sum(lengths), len(self._logits))])
 
     def launch(self, plan: list[Chunk]) -> PendingResults:
         only_decodes = all(chunk.is_decode for chunk in plan)

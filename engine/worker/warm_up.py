@@ -14,6 +14,7 @@ from warmkv.engine.worker.runner import Runner
 
 REPEATS = 3
 LONG_CONTEXT = 2048
+TUNING_CONTEXT = 32768  # in one decode, so that its loops are long enough for prefetching to show
 PREFILL_SAMPLE_DIVISOR = 8  # that much of a step is bound by arithmetic, and delays a start little
 
 _GREEDY = SamplingParams(temperature=0)
@@ -43,7 +44,7 @@ def run_typical_steps(runner: Runner) -> None:
     The first to reach a kernel decides its shape.
     """
     context = min(LONG_CONTEXT, runner.max_length)
-    runner.run_unrecorded(plain_decodes(runner, 1, context))
+    runner.run_unrecorded(plain_decodes(runner, 1, min(TUNING_CONTEXT, runner.max_length)))
     for tokens in (LONG_CONTEXT, 128, 64):
         start = max(context - min(tokens, len(runner.decoder.hidden)), 0)
         runner.run_unrecorded([replace(_chunk(runner, context, _GREEDY, None), start=start)])

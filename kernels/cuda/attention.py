@@ -89,8 +89,9 @@ class TritonAttention:
     ) -> None:
         assert batch.attention_plan is not None
         tokens, (tile_keys, narrow, wide) = len(qkv), self._tiles(heads)
+        most_partials = attention_plan.most_partials(exact=self.exact)
         partials, statistics = (
-            qkv.new_empty(attention_plan.MOST_PARTIALS, heads.query, width, dtype=torch.float32)
+            qkv.new_empty(most_partials, heads.query, width, dtype=torch.float32)
             for width in (heads.size, 2)
         )
         shared = {

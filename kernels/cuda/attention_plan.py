@@ -41,6 +41,11 @@ class Section(IntEnum):
 HEADER = 2 * len(Section)
 
 
+def most_partials(*, exact: bool) -> int:
+    """Under `exact`, a task is cut at every split or not at all, which takes more."""
+    return 4 * MOST_PARTIALS if exact else MOST_PARTIALS
+
+
 class Task(NamedTuple):
     """A column for each field."""
 
@@ -62,7 +67,7 @@ class Planner:
     exact: bool
 
     def plan_length(self, tokens: int) -> int:
-        return HEADER + 5 * tokens + len(Task._fields) * (tokens + MOST_PARTIALS)
+        return HEADER + 5 * tokens + len(Task._fields) * (tokens + most_partials(exact=self.exact))
 
     def plan(
         self,
@@ -130,7 +135,7 @@ class Planner:
         partials = from_shared + np.repeat(pieces[sets:], whole.tokens[sets:])
         is_merged = partials > 1
         partials *= is_merged
-        if partials.sum() > MOST_PARTIALS:
+        if partials.sum() > most_partials(exact=self.exact):
             return None
 
         own = whole.first[sets:]

@@ -11,6 +11,7 @@ FORMATS = {
     "8-bit": WeightFormat(8, 128, torch.float16, False),
     "w8a8": WeightFormat(8, 128, torch.float16, False, allows_int8_inputs=True),
     "4-bit": WeightFormat(4, 128, torch.float16, False),
+    "4-bit bfloat16": WeightFormat(4, 128, torch.bfloat16, False),
     "4-bit reordered": WeightFormat(4, 32, torch.float16, False, is_reordered=True),
     "FP8": WeightFormat(8, 128, torch.float32, False, encoding="e4m3"),
     "MXFP4": WeightFormat(4, 32, torch.bfloat16, True, encoding="e2m1"),
@@ -20,6 +21,7 @@ EXPERTS = ("dense", "8-bit", "4-bit", "FP8", "MXFP4")
 LAYERS = tuple(name for name in FORMATS if name != "MXFP4")
 
 PLAIN = Shapes(1024, Heads(8, 2, 128), 16)
+LARGE_HEADS = Shapes(1024, Heads(4, 2, 256), 16)
 WITH_OPTIONS = Shapes(
     *(1024, Heads(6, 2, 64), 16),
     windowed=True,

@@ -46,6 +46,7 @@ def kernel_checks() -> Iterator[tuple[str, Check]]:
         check = partial(_check, DTYPE, exact=exact)
         yield f"{mode}: attention, rows", partial(check, formats.PLAIN)
         yield f"{mode}: their options", partial(check, formats.WITH_OPTIONS)
+        yield f"{mode}: heads of 256", partial(check, formats.LARGE_HEADS)
         yield f"{mode}: int8 KV", partial(check, formats.PLAIN, kv_dtype=torch.int8)
         for name in formats.LAYERS:
             if name != "w8a8":  # which is 8-bit here
@@ -155,7 +156,8 @@ def benchmark(run: Run, settings: EngineSettings, loads: list[Load]) -> Iterator
     settings = resolve(settings, spec, "cuda")
     flash, dtype = settings.attention_backend == "flash-attn", getattr(torch, settings.dtype)
     kernels = _SwitchableKernels(devices.CUDA, dtype, flash=flash, exact=run.exact)
-    weights, start = RandomWeights(devices.CUDA, run.bits), time.perf_counter()
+    # Published checkpoints have their scales in the model's own type, which unpacks fastest.
+    weights, start = RandomWeights(devices.CUDA, run.bits, dtype), time.perf_counter()
     loaded = load_engine(settings, spec, kernels=kernels, weights=weights)
     yield f"{spec.checkpoint.name}, {run.bits}-bit weights, on {loaded.device.name}"
     yield f"Started in {time.perf_counter() - start:.0f} s; each kernel agrees with the reference."

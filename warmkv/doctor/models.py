@@ -59,8 +59,10 @@ SMOL = replace(
 class RandomWeights:
     """The same each time, and made on the device. `bits` are those of the layers' matrices."""
 
-    def __init__(self, device: torch.device, bits: int = 16) -> None:
-        self._device, self._bits = device, bits
+    def __init__(
+        self, device: torch.device, bits: int = 16, scale_dtype: torch.dtype = torch.bfloat16
+    ) -> None:
+        self._device, self._bits, self._scale_dtype = device, bits, scale_dtype
         self._generator = torch.Generator(device).manual_seed(0)
 
     def vector(self, name: str, size: int) -> Tensor:
@@ -74,7 +76,7 @@ class RandomWeights:
         groups = shape[0], -(-inputs // GROUP_SIZE)
         codes = torch.empty(shape, dtype=torch.uint8, device=device)
         codes.random_(1, 2**bits, generator=self._generator)
-        scales = torch.full(groups, 4 / 2**bits / inputs**0.5, device=device).half()
+        scales = torch.full(groups, 4 / 2**bits / inputs**0.5, device=device).to(self._scale_dtype)
         zeros = torch.full(groups, 2**bits // 2, dtype=torch.uint8, device=device)
         return Quantized(codes, scales, zeros, bits, GROUP_SIZE)
 

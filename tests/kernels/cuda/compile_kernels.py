@@ -24,6 +24,7 @@ from warmkv.kernels.weights import WeightFormat
 DENSE = WeightFormat(16, 0, None, has_bias=True)
 INT8 = WeightFormat(8, 4096, torch.float16, has_bias=False)
 AWQ = WeightFormat(4, 128, torch.float16, has_bias=True)
+W4A16 = WeightFormat(4, 128, torch.bfloat16, has_bias=False)
 MODELS = [  # the shapes of Llama-3.1-8B, Qwen3-0.6B and Qwen2.5-0.5B
     (guard.Shapes(4096, Heads(32, 8, 128), 16), torch.bfloat16, DENSE),
     (guard.Shapes(1024, Heads(16, 8, 128), 256, qk_norm=True), torch.float16, AWQ),
@@ -107,6 +108,8 @@ def main(capability):
     for shapes, dtype, form in MODELS:
         for kernels in kernels_for(dtype, form):
             compile_guard(kernels, shapes)
+    for kernels in kernels_for(torch.bfloat16):
+        guard.matmul_case(kernels, W4A16, 3)
     for kernels in kernels_for(torch.bfloat16, FP8):
         compile_guard(kernels, GEMMA, torch.int8)
     for kernels in kernels_for(torch.bfloat16, expert_form=MXFP4):

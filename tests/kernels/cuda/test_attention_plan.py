@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from warmkv.kernels.cuda import attention_plan
-from warmkv.kernels.cuda.attention_plan import HEADER, MOST_PARTIALS, NO_PARTIAL, Planner
+from warmkv.kernels.cuda.attention_plan import HEADER, NO_PARTIAL, Planner, most_partials
 
 BLOCK, TILE = 16, 64
 DEFAULT = Planner(8, BLOCK, TILE, narrow_tokens=4, wide_tokens=32, exact=False)
@@ -61,7 +61,7 @@ def checked_tasks(planner, sequences):
         assert firsts == (0, *stops[:-1])
         assert stops[-1] > position
         taken += range(plan[HEADER + token], plan[HEADER + token] + merged.get(token, 0))
-    assert all(a < b < MOST_PARTIALS for a, b in pairwise(taken))
+    assert all(a < b < most_partials(exact=planner.exact) for a, b in pairwise(taken))
     return [(task[1], task[4] - task[3]) for task in narrow + wide]
 
 
@@ -88,6 +88,13 @@ def test_a_short_turn_on_a_long_prefix_fills_a_gpu(planner, decodes):
 
 
 @each_planner
+@pytest.mark.parametrize(("prefix", "turn"), [(32768, 200), (32768, 400), (131072, 100)])
+def test_so_does_a_longer_turn_or_prefix(planner, prefix, turn):
+    tasks = checked_tasks(planner, [(prefix, prefix + turn, [])])
+    assert len(tasks) * planner.kv_heads >= 0.75 * attention_plan.WANTED_PROGRAMS
+
+
+@each_planner
 def test_a_large_prefill_is_not_cut(planner):
     assert len(checked_tasks(planner, [(0, 4096, [])])) == 4096 / planner.wide_tokens
 
@@ -109,5 +116,5 @@ def test_documents_behind_one_system_prompt_are_each_read_once():
 
 @each_planner
 def test_with_no_room_for_partial_results_nothing_is_cut(planner, monkeypatch):
-    monkeypatch.setattr(attention_plan, "MOST_PARTIALS", 1)
+    monkeypatch.setattr(attention_plan, "MOST_PARTIALS", 0)
     assert checked_tasks(planner, [(8192, 8193, [(0, 8192)])] * 2) == [(1, 8193)] * 2

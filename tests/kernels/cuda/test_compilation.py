@@ -9,8 +9,9 @@ import pytest
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
-CAPABILITIES = (80, 90)
-MOST_SHARED_BYTES = 99 * 1024  # of sm_86 and sm_89, which have less than either
+# sm_80 stands in for sm_86 and sm_89, which use its matrix instructions with less memory.
+MOST_SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+CAPABILITIES = tuple(MOST_SHARED_BYTES)
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +37,8 @@ def test_every_kernel_compiles_without_spills_and_within_shared_memory(binaries,
     for binary in binaries[capability]:
         assert binary["spilled_bytes"] == 0, binary
         # The tuner passes over any other shape that a GPU has no room for.
-        assert binary["shared_bytes"] <= MOST_SHARED_BYTES or not binary["is_default"], binary
+        if binary["is_default"]:
+            assert binary["shared_bytes"] <= MOST_SHARED_BYTES[capability], binary
         if binary["kernel"] in ("_attend", "_multiply", "_multiply_listed"):
             assert binary["tensor_cores"], binary
             assert binary["pipelined"], binary

@@ -26,8 +26,7 @@ def tiny_model(tmp_path_factory):
 def nodes():
     """Each node's logical resources.
 
-    With several, chance places the replicas, and their places decide which ingress gets the
-    requests and which replica is removed first.
+    With several, chance places the replicas, and their places decide which is removed first.
     """
     return [{"num_cpus": 2, "num_gpus": 0}]
 
@@ -48,6 +47,8 @@ def http_port(nodes):
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
     ):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        # Or the one proxy would never call an ingress that chance has put on another node.
+        os.environ["RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING"] = "0"
         cluster, port = Cluster(), free_port()
         try:
             for resources in nodes:

@@ -67,7 +67,7 @@ class DiskStore(KVStore):
 
     def forget(self, tenant: str) -> bool:
         """Remove the tenant's files, and say whether that is done. On any thread; it waits."""
-        is_meant = partial(self._files.belongs_to, tenant)
+        is_meant = self._files.of_tenant(tenant)
         self._enqueue(partial(self.keeper.remove_all, is_meant))
         is_done = self.catch_up(OPEN_DEADLINE_S)
         return is_done and not any(map(is_meant, list(self.keeper.catalog.runs)))

@@ -5,7 +5,7 @@ import json
 import os
 import time
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from warmkv.engine.kv.namespace import tenant_of
@@ -67,8 +67,10 @@ class FolderFiles:
         size_bytes = max(found.st_size, self._least_bytes)
         return Run(name, hashes, size_bytes, min(found.st_mtime, time.time()))
 
-    def belongs_to(self, tenant: str, name: str) -> bool:
-        return name.partition("/")[2].startswith(folder.tenant_tag(tenant))
+    def of_tenant(self, tenant: str) -> Callable[[str], bool]:
+        """Whether a name is of one of the tenant's files, in any model's folder."""
+        tag = folder.tenant_tag(tenant)
+        return lambda name: name.partition("/")[2].startswith(tag)
 
     def write(self, blocks: BlockSnapshot, used_at: float) -> Run | None:
         kv, chain = self._cache.read(blocks.block_ids), blocks.chain

@@ -116,5 +116,5 @@ def test_documents_behind_one_system_prompt_are_each_read_once():
 
 @each_planner
 def test_with_no_room_for_partial_results_nothing_is_cut(planner, monkeypatch):
-    monkeypatch.setattr(attention_plan, "MOST_PARTIALS", 0)
+    monkeypatch.setattr(attention_plan, "MOST_PARTIALS", 1)
     assert checked_tasks(planner, [(8192, 8193, [(0, 8192)])] * 2) == [(1, 8193)] * 2

@@ -3,23 +3,41 @@
 A case builds the same seeded input for whichever kernels it is given, and returns their outputs.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from warmkv.kernels.adapters import (
+    NO_SLOT,
+    PANEL,
+    AdapterBatch,
+    AdapterPool,
+    Factors,
+    LowRank,
+    fill_blocks,
+    most_blocks,
+    panels,
+)
+from warmkv.kernels.dimensions import Recurrence
 from warmkv.kernels.interface import (
     Activation,
     Batch,
+    Gate,
     Heads,
     Kernels,
     KVBlocks,
     Norm,
     Projection,
+    RecurrentWeights,
     Rotation,
     Routing,
     Scoring,
+    StateSlots,
 )
 from warmkv.kernels.reference import ReferenceKernels
 from warmkv.kernels.weights import Quantized, Weight, WeightFormat
@@ -28,6 +46,10 @@ Case = Callable[[Kernels], list[Tensor]]
 
 OUTPUTS, INPUTS = 160, 640
 WINDOW = 70
+ADAPTER_RANKS = ((19, 3, 16), (8, 0, 1))  # for each slot, of each module
+# For each step of a sequence: its certain tokens, its drafts, and how many of those are right.
+Chunks = Sequence[tuple[int, int, int]]
+WHOLE, SPECULATED = [(16, 0, 0)], [(1, 0, 0), (2, 10, 9), (1, 2, 0), (1, 1, 1), (1, 0, 0)]
 
 
 @dataclass(frozen=True)
@@ -45,6 +67,24 @@ class Shapes:
     branch_norms: bool = False
     activation: Activation = Activation.SILU
     routing: Routing = Routing(2)  # noqa: RUF009
+    has_adapters: bool = False
+    full_heads: Heads | None = None  # of the layers without a window, where those have their own
+    value_norm: bool = False
+    shares_kv: bool = False
+    gated: bool = False  # gates come before the queries, in the same rows
+    recurrence: Recurrence | None = None
+    # A router with an input of its own, a scale for each expert, and a gain on the residual.
+    scales: bool = False
+
+    def by_heads(self) -> list["Shapes"]:
+        """One for each shape of attention."""
+        if self.full_heads is None:
+            return [self]
+        return [self, replace(self, heads=self.full_heads, windowed=False)]
+
+    def as_projected(self, qkv: Tensor) -> Tensor:
+        gates = self.heads.query * self.heads.size * self.gated
+        return torch.cat([qkv.new_full((len(qkv), gates), torch.nan), qkv], dim=1)[:, gates:]
 
     def scoring(self, kernels: Kernels) -> Scoring:
         sinks = 3 * random_rows(kernels, 5, 1, self.heads.query)[0].float() if self.sinks else None
@@ -55,7 +95,9 @@ class Shapes:
         table = 0.7 * random_rows(
             kernels, 3, positions, size if self.rotated is None else self.rotated
         )
-        norms = [random_norm(kernels, seed, size) for seed in range(2 * self.qk_norm)]
+        norms = [
+            random_norm(kernels, seed, size) for seed in range((2 + self.value_norm) * self.qk_norm)
+        ]
         return Rotation(table.float(), *norms)
 
 
@@ -74,6 +116,17 @@ def first_fault(
         if not all(map(agrees, outputs, case(reference))):
             return f"The {name} kernel disagrees with the reference."
     return None
+
+
+def find_in_recurrence(
+    kernels: Kernels, shape: Recurrence, agrees: Callable[[Tensor, Tensor], bool]
+) -> str | None:
+    """Like `first_fault`. A recurrence must also be exact, on every device and in every mode."""
+    case: Any = cache(partial(recurrence_case, shape=shape, chunks=SPECULATED))
+    if fault := first_fault(kernels, [("recurrence", case), ("gate", gating_case)], agrees):
+        return fault
+    [whole] = recurrence_case(kernels, shape, WHOLE, has_company=False)
+    return None if torch.equal(whole, *case(kernels)) else "The recurrence kernel is not exact."
 
 
 def is_close(got: Tensor, wanted: Tensor, tolerance: float) -> bool:
@@ -119,6 +172,47 @@ def gate_case(
     return [out]
 
 
+def adapter_case(
+    kernels: Kernels,
+    form: WeightFormat,
+    tokens: int,
+    widths: tuple[int, ...] = (96, 32, 32),
+    inputs: int = INPUTS,
+    activation: Activation | None = None,
+) -> list[Tensor]:
+    """Tokens take turns: the first slot, the base model, the second slot, and the first again."""
+    (dtype, block_tokens), device = kernels.adapter_format, kernels.device
+    count, max_rank = len(ADAPTER_RANKS), max(map(max, ADAPTER_RANKS))
+    size = max_rank * sum(panels(inputs) + panels(width) for width in widths)
+    pool = AdapterPool(
+        torch.full((count, size, PANEL), torch.nan, dtype=dtype, device=device),
+        torch.zeros(count, 1 + len(widths), 2, dtype=torch.int32, device=device),
+        max_rank,
+    )
+
+    def factors(seed: int, rank: int, width: int) -> Factors:
+        a = random_rows(kernels, seed, rank, inputs) / inputs**0.5
+        b = random_rows(kernels, seed + 1, rank, width).T / rank**0.5
+        return Factors(*(it.float().cpu().numpy() for it in (a, b)))
+
+    for slot, ranks in enumerate(ADAPTER_RANKS):
+        modules = enumerate(zip(ranks, widths, strict=False), start=10 * (1 + slot))
+        pool.write(slot, [None, *(factors(seed, *it) if it[0] else None for seed, it in modules)])
+    slots = np.resize(np.array([0, NO_SLOT, 1, 0], np.int32), tokens)
+    blocks = np.empty((most_blocks(tokens, count, block_tokens), 1 + block_tokens), np.int32)
+    fill_blocks(blocks, slots)
+    batch = AdapterBatch(pool, *(torch.from_numpy(it).to(device) for it in (slots, blocks)))
+
+    weight = random_weight(form, sum(widths), inputs, kernels.dtype)
+    linear = (
+        kernels.gated_linear(weight, None, activation) if activation else kernels.linear(weight)
+    )
+    x = random_rows(kernels, 2, tokens, inputs)
+    out = x.new_zeros(tokens, widths[0] if activation else sum(widths))
+    linear.multiply(out, x, LowRank(batch, 1, widths))
+    return [out]
+
+
 def experts_case(
     kernels: Kernels,
     form: WeightFormat,
@@ -138,10 +232,64 @@ def experts_case(
     router = random_rows(kernels, 0, count, width).cpu() / 16
     router[-1] = router[0]
     gate_ups, downs = projections(2 * inner, width), projections(width, inner)
-    experts = kernels.experts((router, None), gate_ups, downs, shapes.routing, shapes.activation)
+    scales = routed = None
+    if shapes.scales:
+        scales, routed = (
+            random_norm(kernels, 0, count).weight,
+            random_rows(kernels, 3, tokens, width),
+        )
+    experts = kernels.experts(
+        (router, None), gate_ups, downs, shapes.routing, shapes.activation, scales
+    )
     x = random_rows(kernels, 2, tokens, width)
-    experts.multiply(x, x)
+    experts.multiply(x, x, routed)
     return [x]
+
+
+def gating_case(kernels: Kernels, width: int = 1100) -> list[Tensor]:
+    """Each kind, on some columns of wider rows, and then one gate for a whole row."""
+    x, gates = (3 * random_rows(kernels, 0, 3, 2 * width)).chunk(2, dim=1)
+    calls = [*((gates, kind, 0.7) for kind in Gate), (gates[:, :1], Gate.SIGMOID, 1.0)]
+    outputs = [x.new_zeros(3, width) for _ in calls]
+    for out, arguments in zip(outputs, calls, strict=True):
+        kernels.gate(out, x, *arguments)
+    return outputs
+
+
+def recurrence_case(
+    kernels: Kernels, shape: Recurrence, chunks: Chunks, *, has_company: bool = True
+) -> list[Tensor]:
+    """The outputs of one sequence's right tokens, whose inputs do not depend on `chunks`.
+
+    All slots begin as NaN. Its company is an empty run, and another sequence that decodes.
+    """
+    heads, width = (
+        shape.value_heads,
+        shape.channels + shape.value_heads * (1 + (shape.rule == "delta")),
+    )
+    vectors = random_rows(kernels, 0, shape.taps + 1, shape.channels).float() / 2
+    step_bias, rates, skips = random_rows(kernels, 1, 3, heads).float()
+    weights = RecurrentWeights(
+        shape, vectors[:-1], vectors[-1].clone(), 3 * step_bias, -(rates - 3).exp(), skips.clone()
+    )
+    layouts = kernels.state_shapes(shape, max(drafts for _, drafts, _ in chunks))
+    state = StateSlots(*(torch.full((3, *it), torch.nan, device=kernels.device) for it in layouts))
+    inputs = random_rows(kernels, 2, sum(certain + right for certain, _, right in chunks), width)
+    outputs, start, replayed = [], 0, 0
+    for step, (certain, drafts, right) in enumerate(chunks):
+        rows = random_rows(kernels, 3 + step, 1 + certain + drafts, width)
+        rows[1 : 1 + certain + right] = inputs[start : start + certain + right]
+        runs = [[1, 1, replayed, certain, drafts], *[[0] * 5, [2, 0, 0, 1, 0]] * has_company]
+        positions = indices(kernels, [step, *range(start, start + certain + drafts)])
+        table = torch.tensor(runs, dtype=torch.int32, device=kernels.device)
+        batch = Batch(positions, positions, positions, positions, table, len(rows), runs=table)
+        out = rows.new_zeros(len(rows), shape.values)
+        kernels.recur(
+            out, rows[:, : shape.channels], rows[:, shape.channels :], weights, state, batch
+        )
+        outputs.append(out[1 : 1 + certain + right])
+        start, replayed = start + certain + right, right
+    return [torch.cat(outputs)]
 
 
 def cache_case(
@@ -176,7 +324,8 @@ def cache_case(
         units = torch.exp2(-5 - (by_head[:, :1] > 0).to(qkv.dtype))
         by_head.mul_(40).round_().clamp_(-127, 127)[:, 1] = 127
         by_head *= units
-    kernels.rotate_and_store(qkv, heads, shapes.rotation(kernels, context), blocks, last(context))
+    qkv, rotation = shapes.as_projected(qkv), shapes.rotation(kernels, context)
+    kernels.rotate_and_store(qkv, heads, rotation, blocks, last(context))
     outputs = []
     for window in (None, WINDOW) if shapes.windowed else (None,):
         for tokens in steps:
@@ -184,11 +333,23 @@ def cache_case(
             kernels.attend(
                 out, qkv[-tokens:], heads, blocks, last(tokens), window, shapes.scoring(kernels)
             )
+    if shapes.shares_kv:  # a later layer, with queries only
+        queries, out = (random_rows(kernels, 4, 2, heads.query * heads.size) for _ in range(2))
+        kernels.rotate_and_store(queries, heads, rotation, blocks, last(2))
+        kernels.attend(out, queries, heads, blocks, last(2), None, shapes.scoring(kernels))
+        outputs.append(out)
     return outputs
 
 
-def planned(kernels: Kernels, shapes: Shapes, batch: Batch, *, divides: bool = True) -> Batch:
-    if not (planner := kernels.attention_planner(shapes.heads, shapes.block_size)):
+def planned(
+    kernels: Kernels,
+    shapes: Shapes,
+    batch: Batch,
+    window: int | None = None,
+    *,
+    divides: bool = True,
+) -> Batch:
+    if not (planner := kernels.attention_planner(shapes.heads, shapes.block_size, window)):
         return batch
     layout = (it.cpu().numpy() for it in (batch.positions, batch.query_starts, batch.block_table))
     plan = torch.from_numpy(planner.plan(*layout, divides=divides))

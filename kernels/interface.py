@@ -7,7 +7,7 @@ indices are int32. Sums are float32, and so are norms' weights.
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +15,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from warmkv.kernels.adapters import AdapterBatch, AdapterFormat, LowRank
+from warmkv.kernels.dimensions import Heads as Heads
+from warmkv.kernels.dimensions import Recurrence
 from warmkv.kernels.weights import Weight
 
 BlockShapes = tuple[tuple[int, ...], tuple[int, ...]]  # of one block of keys, and of one of values
@@ -22,12 +25,27 @@ Projection = tuple[Weight, Tensor | None]  # a matrix, and its bias
 Indices = NDArray[Any]  # integers on the host
 
 
-class Heads(NamedTuple):
-    """A row of `qkv` is `query` heads, then `kv` key heads, then `kv` value heads."""
+class Run(IntEnum):
+    """The columns of `Batch.runs`. A run is one request's tokens, which follow each other.
 
-    query: int
-    kv: int
-    size: int
+    Its state first takes in the rows that it replays, then its certain tokens, and is stored so.
+    Its drafts go on from there, but leave only their rows of the log, for the next run to replay.
+    So the state has the same bits however its tokens came. It starts from zeros, whatever the slot
+    holds, if the run has a token at position 0. A run of three zero counts does nothing.
+    """
+
+    SLOT = 0  # runs may share one only if nobody wants their results, like padding
+    FIRST = 1  # its first token in the batch
+    REPLAYED = 2  # the accepted drafts of the slot's last run
+    CERTAIN = 3
+    DRAFTS = 4  # at most the rows of the log
+
+
+class Table(NamedTuple):
+    """As the fields of `Batch` with these names."""
+
+    block_table: Tensor
+    attention_plan: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,10 +59,19 @@ class Batch:
     block_table: Tensor  # [sequences, most blocks]; entries past a sequence's end are stale
     longest_query: int  # 1 in a step that only decodes
     attention_plan: Tensor | None = None  # where the kernels have an `AttentionPlanner`
+    adapters: AdapterBatch | None = None  # None in a step of the base model alone
+    other_tables: tuple[Table, ...] = ()  # from number 1 on; the batch's own is number 0
+    # [at most `sequences`, len(Run)], for recurrent layers, which read no other layout. Each draft
+    # may so be a sequence of its own. A token of no run gets any result.
+    runs: Tensor | None = None
+
+    def with_table(self, number: int) -> "Batch":
+        """As the layers that use that table see it."""
+        return replace(self, **self.other_tables[number - 1]._asdict()) if number else self
 
 
 class AttentionPlanner(Protocol):
-    """Divides a step's attention between a device's cores, once for all layers."""
+    """Divides a step's attention between a device's cores, once for all layers of a table."""
 
     def plan_length(self, tokens: int) -> int:
         """The most that a plan for so many tokens takes."""
@@ -66,9 +93,33 @@ class AttentionPlanner(Protocol):
 class KVBlocks(NamedTuple):
     """One layer's cache. Slots that were never written may hold anything, NaN included."""
 
-    keys: Tensor  # [blocks, ...], as `Kernels.block_shapes` says
+    keys: Tensor  # [blocks, ...], as `Kernels.block_shapes` says. There may be gaps between blocks
     values: Tensor
     block_size: int
+    table: int = 0  # for `Batch.with_table`. The layers of a table have the same heads
+
+
+class StateShapes(NamedTuple):
+    """Of one slot of each of `StateSlots`' tensors."""
+
+    history: tuple[int, ...]
+    matrices: tuple[int, ...]
+    log: tuple[int, ...]
+
+
+class StateSlots(NamedTuple):
+    """One recurrent layer's state: contiguous float32 `[slots, ...]`, with any first contents.
+
+    A copy of a slot's history and matrices is the state after its last run's certain tokens.
+    """
+
+    history: Tensor  # the convolution's last inputs
+    matrices: Tensor
+    log: Tensor  # what it takes to replay the last run's drafts
+
+
+# None for a layer that reads another's KV.
+LayerCache = KVBlocks | StateSlots | None
 
 
 class Norm(NamedTuple):
@@ -81,6 +132,7 @@ class Branch(NamedTuple):
 
     scale: float = 1.0
     norm: Norm | None = None  # before the scale
+    gain: Tensor | None = None  # [1] float32: what the residual is multiplied by afterwards
 
 
 class Rotation(NamedTuple):
@@ -89,6 +141,7 @@ class Rotation(NamedTuple):
     table: Tensor  # [positions, rotated elements] float32: a row's cosines, then its sines
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
 
 
 class Scoring(NamedTuple):
@@ -102,6 +155,27 @@ class Scoring(NamedTuple):
         return self.scale or 1 / math.sqrt(head_size)
 
 
+class RecurrentWeights(NamedTuple):
+    """In float32. A row's channels become `silu(convolution + bias)`. Then, in each value head:
+
+        step = softplus(logit + step_bias)
+        matrix *= exp(rate * step)
+        matrix += outer(key, written)
+        out = query @ matrix + skip * value
+
+    Mamba-2 writes `step * value`, and the delta rule `sigmoid(strength) * (value - key @ matrix)`.
+    That rule scales keys to a length of 1, and queries to one over the root of their size.
+    """
+
+    shape: Recurrence
+    convolution: Tensor  # [taps, channels]; the last tap meets the token's own input
+    bias: Tensor  # [channels]
+    step_bias: Tensor  # [value heads], like the rest
+    rates: Tensor  # negative
+    skips: Tensor
+
+
+LENGTH_EPSILON = 1e-6  # is added to the squared length of the delta rule's keys and queries
 PLAIN_BRANCH, PLAIN_SCORING = Branch(), Scoring()
 
 
@@ -111,6 +185,12 @@ class Activation(IntEnum):
     SILU = 1  # silu(gate) * up
     GELU = 2  # the same with GELU, in its tanh approximation
     CLAMPED_SWIGLU = 3  # gate * sigmoid(ALPHA * gate) * (up + 1), with gate and |up| at most LIMIT
+
+
+class Gate(IntEnum):
+    SILU = 1
+    GELU = 2  # in its tanh approximation
+    SIGMOID = 3
 
 
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
@@ -136,24 +216,30 @@ class Control(IntEnum):
     UNIFORM = 4  # the row's one random number, in [0, 1)
 
 
-class Linear(Protocol):
+class Parameters(Protocol):
+    @property
+    def tensors(self) -> list[Tensor]:
+        """All that holds its weights. Overwriting these also changes them in recorded steps."""
+
+
+class Linear(Parameters, Protocol):
     """A weight matrix, held in whatever layout its device multiplies fastest."""
 
-    def multiply(self, out: Tensor, x: Tensor) -> None:
-        """`out = x @ weight.T + bias`."""
+    def multiply(self, out: Tensor, x: Tensor, term: LowRank | None = None) -> None:
+        """`out = x @ weight.T + bias + term`. A token without an adapter keeps its bits."""
 
     def lookup(self, out: Tensor, token_ids: Tensor) -> None:
         """`out = weight[token_ids]`, so that tied embeddings need no second copy."""
 
 
-class GatedLinear(Protocol):
-    def multiply(self, out: Tensor, x: Tensor) -> None:
-        """`out = activation(gate(x), up(x))`."""
+class GatedLinear(Parameters, Protocol):
+    def multiply(self, out: Tensor, x: Tensor, term: LowRank | None = None) -> None:
+        """`out = activation(gate(x), up(x))`, where gate and up include `term`."""
 
 
-class Mlp(Protocol):
-    def multiply(self, out: Tensor, x: Tensor) -> None:
-        """`out` may be `x`."""
+class Mixture(Parameters, Protocol):
+    def multiply(self, out: Tensor, x: Tensor, routed: Tensor | None = None) -> None:
+        """The router reads `routed`, or else `x`. `out` may be either."""
 
 
 class Kernels(Protocol):
@@ -163,6 +249,12 @@ class Kernels(Protocol):
     @property
     def dtype(self) -> torch.dtype:
         """Of activations."""
+
+    @property
+    def adapter_format(self) -> AdapterFormat: ...
+
+    def on_host(self) -> "Kernels":
+        """Others, for another thread, that lay weights out alike but in the host's memory."""
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         """Copy a weight from the host. No reference to the arguments is kept."""
@@ -179,17 +271,22 @@ class Kernels(Protocol):
         downs: Iterable[Projection],
         routing: Routing,
         activation: Activation,
-    ) -> Mlp:
+        scales: Tensor | None = None,
+    ) -> Mixture:
         """A mixture of experts, one for each output of the router. They share a format.
 
         Only the chosen experts are read. A token's results add in the order of their logits.
+        `scales` has a float32 factor for each expert's results, and is on the device already.
         """
 
     def block_shapes(self, heads: Heads, block_size: int, dtype: torch.dtype) -> BlockShapes:
         """The layout of a pool whose tensors have this dtype."""
 
+    def state_shapes(self, shape: Recurrence, most_drafts: int) -> StateShapes:
+        """The layout of slots whose runs have at most so many drafts. Only the log grows."""
+
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Memory for blocks, with any contents."""
+        """Memory for blocks, slots or adapters, with any contents."""
 
     def add_norm(
         self,
@@ -204,13 +301,40 @@ class Kernels(Protocol):
     def normalize(self, x: Tensor, norm: Norm) -> None:
         """In place. `x` may be some columns of a wider tensor."""
 
+    def gate(self, out: Tensor, x: Tensor, gates: Tensor, kind: Gate, scale: float = 1.0) -> None:
+        """`out = x * kind(scale * gates)`. `out` may be `x` or `gates`.
+
+        Inputs may be some columns of wider tensors. `gates` may have one column, for all.
+        """
+
+    def recur(
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        steps: Tensor,
+        weights: RecurrentWeights,
+        state: StateSlots,
+        batch: Batch,
+    ) -> None:
+        """Take the batch's runs through a recurrent layer, up to its gate and norm.
+
+        A row of `steps` has each value head's logit, under the delta rule after each one's
+        strength. It and `qkv` may be some columns of wider tensors.
+        """
+
     def rotate_and_store(
         self, qkv: Tensor, heads: Heads, rotation: Rotation, kv: KVBlocks, batch: Batch
     ) -> None:
-        """Rotate queries in place, and write the rotated keys and the values to their blocks."""
+        """Rotate queries in place, and write the rotated keys and the values to their blocks.
 
-    def attention_planner(self, heads: Heads, block_size: int) -> AttentionPlanner | None:
-        """None if `attend` divides its work by itself."""
+        Here and in `attend`, `qkv` may be some columns of a wider tensor. In a layer that reads
+        another's KV it has queries only, and nothing is written.
+        """
+
+    def attention_planner(
+        self, heads: Heads, block_size: int, window: int | None = None
+    ) -> AttentionPlanner | None:
+        """For layers that see no further than `window`. None if `attend` divides its own work."""
 
     def attend(
         self,
@@ -222,7 +346,10 @@ class Kernels(Protocol):
         window: int | None,
         scoring: Scoring = PLAIN_SCORING,
     ) -> None:
-        """Causal attention of the queries in `qkv`, each over its last `window` keys or all."""
+        """Causal attention of the queries in `qkv`, each over its last `window` keys or all.
+
+        It reads no block that lies wholly before the window of a sequence's first query.
+        """
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         """`logits = cap * tanh(logits / cap)`."""

@@ -71,6 +71,10 @@ def format_of(weight: Weight, bias: Tensor | None) -> WeightFormat:
     )
 
 
+def tensors_among(*fields: object) -> list[Tensor]:
+    return [it for it in fields if isinstance(it, Tensor) and it.numel()]
+
+
 def select_outputs(weight: Weight, rows: Tensor) -> Weight:
     if not isinstance(weight, Quantized):
         return weight[rows]

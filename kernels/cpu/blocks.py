@@ -20,11 +20,14 @@ class Paged(NamedTuple):
     """A batch and the blocks of one layer."""
 
     qkv: Pointer
+    qkv_stride: int
     query_heads: int
     kv_heads: int
     head_size: int
     keys: Pointer
     values: Pointer
+    key_stride: int  # from block to block
+    value_stride: int
     block_shift: int  # a block holds 1 << block_shift tokens
     strips: int
     strip_rows: int
@@ -39,9 +42,12 @@ def paged(qkv: Tensor, heads: Heads, kv: KVBlocks, batch: Batch) -> Paged:
     _, _, strips, strip_rows, _ = kv.keys.shape
     return Paged(
         qkv,
+        qkv.stride(0),
         *heads,
         kv.keys,
         kv.values,
+        kv.keys.stride(0),
+        kv.values.stride(0),
         kv.block_size.bit_length() - 1,
         strips,
         strip_rows,
@@ -60,15 +66,15 @@ def table_of(p: Paged, token: int) -> Pointer:
 
 @inline
 def head_of(p: Paged, token: int, head: int) -> Pointer:
-    return p.qkv + (token * (p.query_heads + 2 * p.kv_heads) + head) * p.head_size
+    return p.qkv + (token * p.qkv_stride + head * p.head_size)
 
 
 @inline
 def key_at(p: Paged, table: Pointer, head: int, position: int) -> Pointer:
     """The key's first element. The next one is HALF further on."""
     block, slot = table[position >> p.block_shift], position & ((1 << p.block_shift) - 1)
-    strip = (block * p.kv_heads + head) * p.strips + slot // HALF
-    return p.keys + (strip * p.strip_rows * HALF + slot % HALF)
+    strip = head * p.strips + slot // HALF
+    return p.keys + (block * p.key_stride + strip * p.strip_rows * HALF + slot % HALF)
 
 
 class Rotate(NamedTuple):
@@ -79,16 +85,24 @@ class Rotate(NamedTuple):
     query_epsilon: float
     key_norm: Pointer
     key_epsilon: float
+    value_norm: Pointer
+    value_epsilon: float
 
 
 def rotation_of(target: Paged, rotation: Rotation) -> Rotate:
     norms = *norm_arguments(rotation.query_norm), *norm_arguments(rotation.key_norm)
-    return Rotate(target, rotation.table, rotation.table.shape[1], *norms)
+    return Rotate(
+        target,
+        rotation.table,
+        rotation.table.shape[1],
+        *norms,
+        *norm_arguments(rotation.value_norm),
+    )
 
 
 @inline
 def rotate_token(r: Rotate, token: int) -> None:
-    """Rotate its queries and keys in place."""
+    """Rotate its queries and keys in place, and normalize its values."""
     p, size = r.paged, r.paged.head_size
     angles = r.angles + p.positions[token] * r.rotated
     for head in range(p.query_heads):
@@ -97,6 +111,8 @@ def rotate_token(r: Rotate, token: int) -> None:
     for head in range(p.query_heads, p.query_heads + p.kv_heads):
         key = head_of(p, token, head)
         _rotate(normalized(key, key, r.key_norm, r.key_epsilon, size), r.rotated, angles)
+        value = key + p.kv_heads * size
+        normalized(value, value, r.value_norm, r.value_epsilon, size)
 
 
 @inline

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from warmkv.kernels.cpu.memory import Arena, Workspace, round_up
 from warmkv.kernels.cpu.native import Pointer, as_int32, inline
-from warmkv.kernels.cpu.panels import Groups
+from warmkv.kernels.cpu.panels import Addend, Groups
 from warmkv.kernels.cpu.program import Call, Kernel
+from warmkv.kernels.cpu.rowwise import times_element
 from warmkv.kernels.cpu.storage import lane, load_up_to, store_up_to
 from warmkv.kernels.cpu.target import LANES, TILE_ROWS
 from warmkv.kernels.cpu.vector import exp, fma, splat, sum_lanes
@@ -27,7 +28,9 @@ _NO_LOGIT = -1e30
 
 
 class Multiplication(Protocol):
-    def __call__(self, out: Tensor, x: Tensor, groups: Groups | None = None) -> list[Call]: ...
+    def __call__(
+        self, out: Tensor, x: Tensor, groups: Groups | None = None, addend: Addend | None = None
+    ) -> list[Call]: ...
 
 
 class Choices(NamedTuple):
@@ -40,6 +43,7 @@ class Choices(NamedTuple):
     experts: int
     top_k: int
     renormalizes: int
+    scales: Pointer
 
 
 class Move(NamedTuple):
@@ -74,10 +78,12 @@ class CpuExperts:
     experts: int
     inner_size: int
     routing: Routing
+    scales: Tensor | None
     workspace: Workspace
     submit: Callable[..., None]
+    tensors: list[Tensor]
 
-    def multiply(self, out: Tensor, x: Tensor) -> None:
+    def multiply(self, out: Tensor, x: Tensor, routed: Tensor | None = None) -> None:
         (tokens, width), (top_k, renormalizes) = x.shape, self.routing
         rows, block_rows = tokens * top_k, min(_BLOCK_ROWS, round_up(tokens, TILE_ROWS))
         # An expert has at most one row for each token, and one block that is not full.
@@ -89,9 +95,9 @@ class CpuExperts:
         chosen, places, row_experts, blocks = (it.view(torch.int32) for it in indices)
         groups = Groups(blocks, row_experts, most_blocks, block_rows)
         sizes = tokens, self.experts, top_k, int(renormalizes)
-        choices = Choices(logits, chosen, weights, places, groups, *sizes)
+        choices = Choices(logits, chosen, weights, places, groups, *sizes, self.scales)
         self.submit(
-            *self.router(logits, x),
+            *self.router(logits, x if routed is None else routed),
             _route.call(choices, tokens, self.experts),
             _sort.call(choices, 1, self.experts),
             _scatter.call(Move(choices, x, wide, width), tokens),
@@ -130,7 +136,7 @@ def _route(arguments: Any, token: int, previous_task: int, scratch: Pointer) -> 
             totals += exp(load_up_to(logits + i, c.experts - i, _NO_LOGIT) - logits[chosen[0]])
         total = sum_lanes(totals)
     for rank in range(c.top_k):
-        weights[rank] = weights[rank] / total
+        weights[rank] = times_element(weights[rank] / total, c.scales, chosen[rank])
 
 
 @Kernel

@@ -12,6 +12,7 @@ from torch import Tensor
 from warmkv.kernels.checks import (
     Case,
     Shapes,
+    adapter_case,
     cache_case,
     experts_case,
     first_fault,
@@ -43,8 +44,11 @@ def find_fault(
     kernels = CpuKernels(1, loaded.arithmetic)  # its weights' memory goes with it
     faults = [_find_in_linear(kernels, form, shapes) for form in loaded.formats]
     faults += [_find_in_experts(kernels, form, shapes) for form in loaded.expert_formats]
+    if shapes.has_adapters:
+        faults += [_find_in_adapters(kernels, form, shapes) for form in loaded.formats]
     kernels = CpuKernels(max(2, shapes.heads.kv // 4))  # so that a token's spans are shared out
-    return next(filter(None, faults), None) or _find_in_attention(kernels, shapes, kv_dtype)
+    faults += [_find_in_attention(kernels, it, kv_dtype) for it in shapes.by_heads()]
+    return next(filter(None, faults), None)
 
 
 def _agreement(
@@ -73,6 +77,18 @@ def _find_in_experts(kernels: CpuKernels, form: WeightFormat, shapes: Shapes) ->
         return fault
     is_exact = torch.equal(alone(kernels)[0][0], among(kernels)[0][0])
     return None if is_exact else "The experts kernel is not exact."
+
+
+def _find_in_adapters(kernels: CpuKernels, form: WeightFormat, shapes: Shapes) -> str | None:
+    case = partial(adapter_case, form=form, inputs=_INPUTS)
+    gated = partial(case, tokens=3, widths=(80, 80), activation=shapes.activation)
+    # Half of the tokens have the first adapter, so these reach every tile.
+    cases: list[Case] = [gated, *(partial(case, tokens=2 * rows) for rows in _ROWS)]
+    agrees = _agreement(kernels, form, matmuls=2)
+    if fault := first_fault(kernels, [("adapter", it) for it in cases], agrees):
+        return fault
+    alone, among = (case(kernels, tokens=rows)[0] for rows in (1, 2 * TILE_ROWS))
+    return None if torch.equal(alone[0], among[0]) else "The adapter kernel is not exact."
 
 
 def _find_in_attention(kernels: CpuKernels, shapes: Shapes, kv_dtype: torch.dtype) -> str | None:

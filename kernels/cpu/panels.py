@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from warmkv.kernels.adapters import NO_SLOT
 from warmkv.kernels.cpu.memory import Arena, round_up
 from warmkv.kernels.cpu.native import Pointer, Vector, inline
-from warmkv.kernels.cpu.storage import load, store_up_to
+from warmkv.kernels.cpu.storage import load, load_halves, store, store_up_to
 from warmkv.kernels.cpu.target import HALF, LANES, TILE_ROWS
 from warmkv.kernels.cpu.vector import fma, swap_halves, times_sigmoid, where_below
 from warmkv.kernels.interface import GELU_CUBIC, GELU_LINEAR, SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
@@ -70,6 +71,14 @@ class Groups(NamedTuple):
     block_rows: int
 
 
+class Addend(NamedTuple):
+    """What adapters add to a matmul's sums, in the order of the matrix's rows."""
+
+    values: Pointer  # [rows, stride]
+    stride: int
+    slots: Pointer  # a row with `NO_SLOT` has no values
+
+
 def blocks_of(
     rows: int, most: int, panels: int, threads: int, groups: Groups | None
 ) -> tuple[int, int]:
@@ -118,6 +127,20 @@ def _activate(both: Vector, activation: int) -> Vector:
     )
     up = where_below(up, -SWIGLU_LIMIT, -SWIGLU_LIMIT, up)
     return times_sigmoid(gate, gate * SWIGLU_ALPHA) * (up + 1.0)
+
+
+@inline
+def add_to_sums(
+    sums: Pointer, addend: Any, outputs: int, activation: int, panel: int, first: int, rows: int
+) -> None:
+    """To `[rows, LANES]` sums of one panel, from row `first` on. `addend` may be None."""
+    if addend is None:
+        return
+    low, high = (panel * HALF, outputs) if activation else (panel * LANES, HALF)
+    for row in range(rows):
+        if addend.slots[first + row] != NO_SLOT:
+            own, values = sums + row * LANES, addend.values + ((first + row) * addend.stride + low)
+            store(own, load(own) + load_halves(values, values + high))
 
 
 @inline

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from warmkv.kernels.cpu.native import Pointer, inline
+from warmkv.kernels.cpu.native import Pointer, Vector, inline
 from warmkv.kernels.cpu.program import Call, Kernel
 from warmkv.kernels.cpu.storage import load_up_to, store_up_to
 from warmkv.kernels.cpu.target import LANES
-from warmkv.kernels.cpu.vector import fma, soft_capped, splat, sum_lanes
-from warmkv.kernels.interface import Branch, Norm
+from warmkv.kernels.cpu.vector import fma, soft_capped, splat, sum_lanes, times_sigmoid
+from warmkv.kernels.interface import GELU_CUBIC, GELU_LINEAR, Branch, Gate, Norm
+
+_SILU, _GELU = int(Gate.SILU), int(Gate.GELU)
 
 
 class AddNorm(NamedTuple):
@@ -24,6 +26,19 @@ class AddNorm(NamedTuple):
     branch_weight: Pointer
     branch_epsilon: float
     branch_scale: float
+    gain: Pointer
+    width: int
+
+
+class Gating(NamedTuple):
+    out: Pointer
+    x: Pointer
+    x_stride: int
+    gates: Pointer
+    gates_stride: int
+    has_one_gate: int
+    kind: int
+    scale: float
     width: int
 
 
@@ -46,8 +61,15 @@ def add_norm(
     rows, width = out.shape
     addend = (out, 0) if delta is None else (delta, 1)
     norms = *norm_arguments(norm), *norm_arguments(branch.norm)
-    arguments = AddNorm(out, residual, out.stride(0), *addend, *norms, float(branch.scale), width)
+    arguments = AddNorm(
+        out, residual, out.stride(0), *addend, *norms, float(branch.scale), branch.gain, width
+    )
     return _add_norm.call(arguments, rows, width)
+
+
+def gate(out: Tensor, x: Tensor, gates: Tensor, kind: Gate, scale: float) -> Call:
+    inputs = x, x.stride(0), gates, gates.stride(0), int(gates.shape[1] == 1)
+    return _gate.call(Gating(out, *inputs, int(kind), float(scale), out.shape[1]), len(out))
 
 
 def soft_cap(logits: Tensor, cap: float) -> Call:
@@ -84,6 +106,14 @@ def normalized(spare: Pointer, x: Pointer, weight: Pointer, epsilon: float, widt
     return spare
 
 
+@inline
+def times_element(x: Vector, factors: Pointer, index: int) -> Vector:
+    """`x` itself, which may also be a float, if there are no factors."""
+    if factors is None:
+        return x
+    return x * factors[index]
+
+
 @Kernel
 def _add_norm(arguments: Any, row: int, previous_task: int, scratch: Pointer) -> None:
     a: AddNorm = arguments[0]
@@ -95,7 +125,8 @@ def _add_norm(arguments: Any, row: int, previous_task: int, scratch: Pointer) ->
         for i in range(0, a.width, LANES):
             rest = a.width - i
             addend = load_up_to(delta + i, rest, 0.0) * a.branch_scale
-            store_up_to(residual + i, load_up_to(residual + i, rest, 0.0) + addend, rest)
+            total = load_up_to(residual + i, rest, 0.0) + addend
+            store_up_to(residual + i, times_element(total, a.gain, 0), rest)
     _normalize_or_copy(out, residual, a.weight, a.epsilon, a.width)
 
 
@@ -108,6 +139,21 @@ def _normalize_or_copy(
             out[i] = x[i]
     else:
         normalize(out, x, weight, epsilon, width)
+
+
+@Kernel
+def _gate(arguments: Any, row: int, previous_task: int, scratch: Pointer) -> None:
+    g: Gating = arguments[0]
+    x, gates = g.x + row * g.x_stride, g.gates + row * g.gates_stride
+    for i in range(0, g.width, LANES):
+        rest = g.width - i
+        gate = (splat(gates[0]) if g.has_one_gate else load_up_to(gates + i, rest, 0.0)) * g.scale
+        values = load_up_to(x + i, rest, 0.0)
+        if g.kind in (_SILU, _GELU):
+            values = values * gate
+        if g.kind == _GELU:
+            gate = gate * fma(gate * gate, GELU_CUBIC, GELU_LINEAR)
+        store_up_to(g.out + (row * g.width + i), times_sigmoid(values, gate), rest)
 
 
 @Kernel

@@ -22,7 +22,7 @@ from warmkv.kernels.cpu.target import LANES, TILE_ROWS
 from warmkv.kernels.cpu.vector import soft_capped, splat
 from warmkv.kernels.interface import Scoring
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 SPAN = 256
 SCORES_ROW = (SPAN + LANES) | 16  # an odd number of cache lines, so rows fall into different sets
 NO_SCORE = -1e30  # finite, since it may be subtracted from itself

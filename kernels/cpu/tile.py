@@ -40,6 +40,17 @@ def add_outer_product(
     ]
 
 
+@primitive(lambda tile, *_: tile)
+def add_products(
+    builder: ir.IRBuilder, tile: Rows, first: Address, stride: ir.Value, vector: ir.Value
+) -> Rows:
+    """`tile[row] += load(first + row * stride) * vector`."""
+    return [
+        emit_fma(builder, emit_load(builder, row), vector, sums)
+        for sums, row in each_row(builder, tile, first, stride)
+    ]
+
+
 @primitive(lambda tile, _: tile)
 def scale_tile(builder: ir.IRBuilder, tile: Rows, vector: ir.Value) -> Rows:
     return [builder.fmul(sums, vector) for sums in tile]

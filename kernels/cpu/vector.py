@@ -145,3 +145,17 @@ def times_sigmoid(x: Vector, z: Vector) -> Vector:
 def soft_capped(x: Vector, cap: float) -> Vector:
     """`cap * tanh(x / cap)`."""
     return times_sigmoid(splat(2 * cap), x * (2 / cap)) - cap
+
+
+_ATANH_SERIES = tuple(2 / power for power in range(15, 0, -2))
+
+
+@inline
+def softplus(x: Vector) -> Vector:
+    """`log(1 + exp(x))`, from `log(1 + y) = 2 * atanh(y / (2 + y))`. NaN stays NaN."""
+    small = exp(where_below(x, 0.0, x, x * -1.0))
+    ratio = small / (small + 2.0)
+    series = splat(_ATANH_SERIES[0])
+    for coefficient in _ATANH_SERIES[1:]:
+        series = fma(series, ratio * ratio, coefficient)
+    return fma(series, ratio, where_below(x, 0.0, 0.0, x))

@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from warmkv.kernels.cuda import attention_plan
-from warmkv.kernels.cuda.attention_plan import Planner, Section, Task
+from warmkv.kernels.cuda.attention_plan import NO_WINDOW, Planner, Section, Task
 from warmkv.kernels.cuda.blocks import load_heads
 from warmkv.kernels.cuda.rowwise import soft_capped
 from warmkv.kernels.cuda.tuning import Shapes, Tuner, shape
@@ -26,7 +26,6 @@ from warmkv.kernels.interface import PLAIN_SCORING, Batch, Heads, KVBlocks, Scor
 
 MOST_MERGING_TOKENS = 256  # at a time
 
-NO_WINDOW = 2**30
 LOG2_E = tl.constexpr(math.log2(math.e))  # scores are in base 2
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is not NaN
 HEADER, TASK_FIELDS = tl.constexpr(attention_plan.HEADER), tl.constexpr(len(Task._fields))
@@ -60,6 +59,8 @@ class Tiles(NamedTuple):
 TILES = Tiles(64, Tile.of(16, 4, (5, 3, 7)), Tile.of(128, 8, (3, 5)), Tile.of(32, 4, (3, 5)))
 # For heads above 128, within the same registers and shared memory.
 LARGE_HEAD_TILES = Tiles(32, Tile.of(16, 4, (5, 3)), Tile.of(64, 8, (3, 5)), Tile.of(16, 8, (3, 5)))
+# And above 256.
+HUGE_HEAD_TILES = Tiles(16, Tile.of(16, 8, (3, 5)), Tile.of(16, 8, (3, 5)), Tile.of(16, 8, (3, 5)))
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,14 @@ class TritonAttention:
     exact: bool
     name = "Triton"
 
-    def planner(self, heads: Heads, block_size: int) -> Planner:
+    def planner(self, heads: Heads, block_size: int, window: int | None = None) -> Planner:
         keys, narrow, wide = self._tiles(heads)
         tokens = narrow.tokens_for(heads), wide.tokens_for(heads)
-        return Planner(heads.kv, block_size, keys, *tokens, self.exact)
+        return Planner(heads.kv, block_size, keys, *tokens, self.exact, window or NO_WINDOW)
 
     def _tiles(self, heads: Heads) -> tuple[int, Tile, Tile]:
-        keys, narrow, wide, exact = TILES if heads.size <= 128 else LARGE_HEAD_TILES
+        by_size = TILES, LARGE_HEAD_TILES, HUGE_HEAD_TILES
+        keys, narrow, wide, exact = by_size[(heads.size > 128) + (heads.size > 256)]
         return (keys, exact, exact) if self.exact else (keys, narrow, wide)
 
     def __call__(
@@ -114,6 +116,7 @@ class TritonAttention:
                 tile.shapes,
                 ["size", "group", "tile_rows"],
                 qkv=qkv,
+                qkv_stride=qkv.stride(0),
                 keys=kv.keys,
                 values=kv.values,
                 positions=batch.positions,
@@ -165,6 +168,7 @@ def _attend(
     scale: tl.tensor,
     soft_cap: tl.tensor,
     sinks: tl.tensor,
+    qkv_stride: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     size: tl.constexpr,
@@ -183,8 +187,8 @@ def _attend(
         count, start_key, stop_key = tl.load(task + 1), tl.load(task + 3), tl.load(task + 4)
         members = plan + HEADER + tokens + tl.load(task)
         token = tl.load(members + tl.minimum(rows // group, count - 1))  # spare rows repeat one
-        query_row = token.to(tl.int64) * (group + 2) * kv_heads + head
-        queries = tl.load(qkv + query_row[:, None] * size + dims[None, :], in_head, 0.0)
+        query_row = token.to(tl.int64) * qkv_stride + head * size
+        queries = tl.load(qkv + query_row[:, None] + dims[None, :], in_head, 0.0)
         query_positions = tl.load(positions + token)
         table = block_table + tl.load(task + 2).to(tl.int64) * table_stride
 
@@ -266,9 +270,11 @@ def _attend_to_tiles(
     # The tiles that every row sees whole.
     first_seen = tl.cdiv(tl.maximum(tl.max(query_positions) - window + 1, 0), tile_keys)
     stop_seen = (tl.min(query_positions) + 1) // tile_keys
+    first_key = tl.min(query_positions) - window + 1
     for tile in range(first_tile, stop_tile):
         key_positions = tile * tile_keys + tl.arange(0, tile_keys)
-        is_written = key_positions < stop_key  # the other slots may hold NaN
+        # The other slots may hold NaN.
+        is_written = (key_positions >= first_key) & (key_positions < stop_key)
         block = tl.load(table + key_positions // block_size, is_written, 0).to(tl.int64)
         blocks, wanted = block[:, None] * block_stride, is_written[:, None]
         heads = key_positions[:, None] % block_size * kv_heads + kv_head

@@ -6,7 +6,7 @@ sequences whose first blocks are the same have common tasks for those keys, and 
 
 Keys come in tiles. Under `exact`, tiles come in splits: split `s` has `s + 1` tiles, so its edges
 lie at fixed positions. A result is then always the fold of its splits from left to right, and so
-a task is either one split or begins at the first key.
+a task is either one split or begins with the split of its first visible key.
 
 A plan is one array, so that a graph finds each step's at the same address:
 
@@ -30,6 +30,7 @@ MOST_PIECES = 32  # of a range of keys, because a merge takes them one by one
 MOST_PARTIALS = 4096  # for 32 heads of 128, that is 64 MiB
 LEAST_SHARED_KEYS = 256
 NO_PARTIAL = -1
+NO_WINDOW = 2**30
 
 
 class Section(IntEnum):
@@ -65,6 +66,7 @@ class Planner:
     narrow_tokens: int  # the most in a task of each kind
     wide_tokens: int
     exact: bool
+    window: int = NO_WINDOW
 
     def plan_length(self, tokens: int) -> int:
         return HEADER + 5 * tokens + len(Task._fields) * (tokens + most_partials(exact=self.exact))
@@ -91,7 +93,9 @@ class Planner:
         self, positions: Indices, query_starts: Indices, block_table: Indices
     ) -> "_Sharing":
         contexts = positions[query_starts[:-1]]
-        (rows,) = np.nonzero((np.diff(query_starts) == 1) & (contexts >= LEAST_SHARED_KEYS))
+        # One that has outgrown the window no longer has its first blocks.
+        may_share = (contexts >= LEAST_SHARED_KEYS) & (contexts < self.window)
+        (rows,) = np.nonzero((np.diff(query_starts) == 1) & may_share)
         if len(rows) < 2 or self.wide_tokens < 2:
             return _NO_SHARING
         # Sorted by their blocks at doubling depths, those with most in common are neighbours.
@@ -162,7 +166,9 @@ class Planner:
         count = np.minimum(query_starts[row + 1] - first, self.wide_tokens)
         shared_keys = np.zeros(len(tiles), np.int64)
         shared_keys[sharing.rows] = np.repeat(sharing.keys, sharing.counts)
-        own = Task(first, count, row, shared_keys[row], positions[first] + count, 0 * first)
+        unseen = self._first_key(self._unit_of(np.maximum(positions[first] + 1 - self.window, 0)))
+        start = np.maximum(shared_keys[row], unseen)
+        own = Task(first, count, row, start, positions[first] + count, 0 * first)
 
         leaders = np.cumsum(sharing.counts) - sharing.counts
         members, zeros = len(positions) + leaders, 0 * leaders
@@ -180,7 +186,8 @@ class Planner:
         if not self.exact:
             return pieces
         splits = self._unit_of(whole.stop - 1) + 1 - self._unit_of(whole.start)
-        return np.where((pieces > 1) | (whole.start > 0), splits, 1)
+        follows_shared = (whole.start > 0) & (whole.stop <= self.window)
+        return np.where((pieces > 1) | follows_shared, splits, 1)
 
     def _cut(self, whole: Task, pieces: Indices) -> Task:
         each = Task(*(np.repeat(column, pieces) for column in whole))

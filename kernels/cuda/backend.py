@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from warmkv.gc_pause import collector_paused
-from warmkv.kernels.cuda import blocks, rowwise, sampling
+from warmkv.kernels.adapters import AdapterFormat, LowRank
+from warmkv.kernels.cuda import blocks, recurrence, rowwise, sampling
+from warmkv.kernels.cuda.adapters import BLOCK_TOKENS, add_low_rank
 from warmkv.kernels.cuda.attention import TritonAttention
 from warmkv.kernels.cuda.attention_plan import Planner
 from warmkv.kernels.cuda.experts import CudaExperts, Stacked
@@ -31,7 +33,7 @@ from warmkv.kernels.interface import (
     Routing,
     Scoring,
 )
-from warmkv.kernels.weights import Quantized, Weight, WeightFormat, format_of
+from warmkv.kernels.weights import Quantized, Weight, WeightFormat, format_of, tensors_among
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,16 @@ class CudaLinear:
     exact: bool
     input_order: Tensor | None = None
 
-    def multiply(self, out: Tensor, x: Tensor) -> None:
+    @property
+    def tensors(self) -> list[Tensor]:
+        return tensors_among(*self.matrix.tensors, self.bias, self.input_order)
+
+    def multiply(self, out: Tensor, x: Tensor, term: LowRank | None = None) -> None:
+        self._multiply(out, x)
+        if term:
+            add_low_rank(out, x, term)
+
+    def _multiply(self, out: Tensor, x: Tensor) -> None:
         if self.input_order is not None:
             x = x.index_select(1, self.input_order)
         # Logits go to Triton too, which stores its float32 sums without rounding them to 16 bits.
@@ -62,15 +73,22 @@ class CudaGatedLinear:
     gate_up: CudaLinear
     activation: Activation
 
-    def multiply(self, out: Tensor, x: Tensor) -> None:
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self.gate_up.tensors
+
+    def multiply(self, out: Tensor, x: Tensor, term: LowRank | None = None) -> None:
         both = out.new_empty(len(out), 2 * out.shape[1])
-        self.gate_up.multiply(both, x)
+        self.gate_up.multiply(both, x, term)
         rowwise.activate(out, both, self.activation)
 
 
 class CudaKernels:
     add_norm = staticmethod(rowwise.add_norm)
     normalize = staticmethod(rowwise.normalize)
+    gate = staticmethod(rowwise.gate)
+    state_shapes = staticmethod(recurrence.state_shapes)
+    recur = staticmethod(recurrence.recur)
     soft_cap = staticmethod(rowwise.soft_cap)
     rotate_and_store = staticmethod(blocks.rotate_and_store)
     sample = staticmethod(sampling.sample)
@@ -82,12 +100,16 @@ class CudaKernels:
         assert not (flash and exact)
         self.device = device
         self.dtype = dtype
+        self.adapter_format = AdapterFormat(dtype, BLOCK_TOKENS)
         self.exact = exact
         self.tuner = Tuner()
         self.attention = FlashAttention() if flash else TritonAttention(self.tuner, exact)
         self.formats: set[WeightFormat] = set()  # of the weights so far, for the guard
         self.expert_formats: set[WeightFormat] = set()
         self._graph_pool: Any = None  # graphs never run side by side, so they share temporaries
+
+    def on_host(self) -> "CudaKernels":
+        return CudaKernels(torch.device("cpu"), self.dtype)
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> CudaLinear:
         self.formats.add(format_of(weight, bias))
@@ -107,6 +129,7 @@ class CudaKernels:
         downs: Iterable[Projection],
         routing: Routing,
         activation: Activation,
+        scales: Tensor | None = None,
     ) -> CudaExperts:
         def upload(weight: Weight, bias: Tensor | None) -> tuple[Matrix, Tensor | None]:
             self.expert_formats.add(format_of(weight, bias))
@@ -115,7 +138,9 @@ class CudaKernels:
         count = router[0].shape[0]
         gate_up, down = (Stacked.of(starmap(upload, it), count) for it in (gate_ups, downs))
         matrix, bias = self._upload(*router)
-        return CudaExperts(matrix, bias, gate_up, down, routing, activation, self.tuner, self.exact)
+        return CudaExperts(
+            matrix, bias, gate_up, down, routing, scales, activation, self.tuner, self.exact
+        )
 
     def _upload(self, weight: Weight, bias: Tensor | None) -> tuple[Matrix, Tensor | None]:
         matrix = Matrix.upload(weight, self.device, self.dtype)
@@ -128,9 +153,11 @@ class CudaKernels:
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def attention_planner(self, heads: Heads, block_size: int) -> Planner | None:
+    def attention_planner(
+        self, heads: Heads, block_size: int, window: int | None = None
+    ) -> Planner | None:
         if isinstance(self.attention, TritonAttention):
-            return self.attention.planner(heads, block_size)
+            return self.attention.planner(heads, block_size, window)
         return None
 
     def attend(

@@ -29,7 +29,10 @@ def rotate_and_store(
         *(qkv, kv.keys, kv.values, rotation.table if rotated else None),
         *(rotation.query_norm or (None, 0.0)),
         *(rotation.key_norm or (None, 0.0)),
+        *(rotation.value_norm or (None, 0.0)),
         *(batch.positions, batch.sequence_ids, batch.block_table, batch.block_table.stride(0)),
+        qkv_stride=qkv.stride(0),
+        stores=qkv.shape[1] > heads.query * heads.size,
         kv_heads=heads.kv,
         group=group,
         padded_group=triton.next_power_of_2(group),
@@ -92,10 +95,14 @@ def _rotate_and_store(
     query_epsilon: tl.tensor,
     key_norm: tl.tensor,
     key_epsilon: tl.tensor,
+    value_norm: tl.tensor,
+    value_epsilon: tl.tensor,
     positions: tl.tensor,
     sequence_ids: tl.tensor,
     block_table: tl.tensor,
     table_stride: tl.tensor,
+    qkv_stride: tl.constexpr,
+    stores: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     padded_group: tl.constexpr,
@@ -112,7 +119,7 @@ def _rotate_and_store(
     block = tl.load(table + position // block_size).to(tl.int64) * block_stride
     head = position % block_size * kv_heads + kv_head
     members, dims = tl.arange(0, padded_group)[:, None], tl.arange(0, padded_size)[None, :]
-    inside, row = dims < size, qkv + token * (group + 2) * kv_heads * size
+    inside, row = dims < size, qkv + token * qkv_stride
 
     queries, in_group = row + (kv_head * group + members) * size, inside & (members < group)
     rotated = _rotate(
@@ -120,11 +127,14 @@ def _rotate_and_store(
     )
     tl.debug_barrier()  # each element is also read for its partner
     tl.store(queries + dims, rotated, in_group)
-    key = row + (kv_heads * group + kv_head) * size
-    rotated = _rotate(key, dims, inside, angles, position, key_norm, key_epsilon, size, half)
-    _store_head(keys + block, head, rotated, size, block_size * kv_heads)
-    value = tl.load(key + kv_heads * size + dims, inside, 0.0).to(tl.float32)
-    _store_head(values + block, head, value, size, block_size * kv_heads)
+    if stores:
+        key = row + (kv_heads * group + kv_head) * size
+        rotated = _rotate(key, dims, inside, angles, position, key_norm, key_epsilon, size, half)
+        _store_head(keys + block, head, rotated, size, block_size * kv_heads)
+        value = _rotate(
+            key + kv_heads * size, dims, inside, None, position, value_norm, value_epsilon, size, 0
+        )
+        _store_head(values + block, head, value, size, block_size * kv_heads)
 
 
 @triton.jit

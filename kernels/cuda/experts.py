@@ -17,6 +17,7 @@ from warmkv.kernels.cuda import rowwise
 from warmkv.kernels.cuda.matmul import EXACT, TILES, Matrix, multiply_tile
 from warmkv.kernels.cuda.tuning import Tuner
 from warmkv.kernels.interface import Activation, Routing
+from warmkv.kernels.weights import tensors_among
 
 LIST_TILE = 1024
 COMBINE_TILE = 1024
@@ -52,19 +53,27 @@ class CudaExperts:
     gate_up: Stacked
     down: Stacked
     routing: Routing
+    scales: Tensor | None
     activation: Activation
     tuner: Tuner
     exact: bool
 
-    def multiply(self, out: Tensor, x: Tensor) -> None:
+    @property
+    def tensors(self) -> list[Tensor]:
+        matrices = self.router, self.gate_up.matrix, self.down.matrix
+        biases = tensors_among(self.router_bias, self.gate_up.bias, self.down.bias)
+        return [tensor for matrix in matrices for tensor in matrix.tensors] + biases
+
+    def multiply(self, out: Tensor, x: Tensor, routed: Tensor | None = None) -> None:
         (tokens, width), experts, top_k = x.shape, len(self.router.data), self.routing.top_k
         logits = x.new_empty(tokens, experts, dtype=torch.float32)
         chosen = x.new_empty(tokens * top_k, dtype=torch.int32)
         weights = torch.empty_like(chosen, dtype=torch.float32)
         lists, counts = chosen.new_empty(experts, tokens), chosen.new_empty(experts)
-        self.router.multiply(logits, x, self.router_bias, self.tuner, exact=self.exact)
+        routed = x if routed is None else routed
+        self.router.multiply(logits, routed, self.router_bias, self.tuner, exact=self.exact)
         _route[tokens,](
-            *(chosen, weights, logits, experts, triton.next_power_of_2(experts)),
+            *(chosen, weights, logits, self.scales, experts, triton.next_power_of_2(experts)),
             *(top_k, triton.next_power_of_2(top_k), self.routing.renormalizes),
             num_warps=1,
         )
@@ -103,6 +112,7 @@ def _route(
     chosen: tl.tensor,
     weights: tl.tensor,
     logits: tl.tensor,
+    scales: tl.tensor,
     experts: tl.constexpr,
     padded_experts: tl.constexpr,
     top_k: tl.constexpr,
@@ -125,7 +135,10 @@ def _route(
         )
     total = tl.sum(best_shares) if renormalizes else tl.sum(shares)
     tl.store(chosen + token * top_k + ranks, best_ids, ranks < top_k)
-    tl.store(weights + token * top_k + ranks, best_shares / total, ranks < top_k)
+    best_shares /= total
+    if scales is not None:
+        best_shares *= tl.load(scales + best_ids)
+    tl.store(weights + token * top_k + ranks, best_shares, ranks < top_k)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -27,7 +27,7 @@ class FlashAttention:
         scoring: Scoring = PLAIN_SCORING,
     ) -> None:
         assert scoring.sinks is None
-        queries = qkv.view(len(qkv), -1, heads.size)[:, : heads.query]
+        queries = qkv.unflatten(1, (-1, heads.size))[:, : heads.query]
         # The mask is aligned at the bottom right: a sequence's last query sees all of its keys.
         shared = {
             "block_table": batch.block_table,

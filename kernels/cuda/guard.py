@@ -5,7 +5,7 @@ Between them the cases reach every tile shape, so they also have Triton compile 
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, product
 
 import torch
 from torch import Tensor
@@ -15,10 +15,13 @@ from warmkv.kernels.checks import (
     WINDOW,
     Case,
     Shapes,
+    adapter_case,
     cache_case,
     experts_case,
+    find_in_recurrence,
     first_fault,
     gate_case,
+    gating_case,
     indices,
     is_close,
     lookup_case,
@@ -52,8 +55,10 @@ def find_fault(
     kernels: CudaKernels, shapes: Shapes, kv_dtype: torch.dtype | None = None
 ) -> str | None:
     """A sentence on the first kernel that is wrong or cannot run, if there is one."""
-    named = cases(kernels, shapes, kv_dtype)
-    if fault := first_fault(kernels, named, partial(agrees, dtype=kernels.dtype)):
+    is_right = partial(agrees, dtype=kernels.dtype)
+    if fault := first_fault(kernels, cases(kernels, shapes, kv_dtype), is_right):
+        return fault
+    if shapes.recurrence and (fault := find_in_recurrence(kernels, shapes.recurrence, is_right)):
         return fault
     return _find_inexact(kernels, shapes) if kernels.exact else None
 
@@ -66,14 +71,19 @@ def cases(
     kernels: CudaKernels, shapes: Shapes, kv_dtype: torch.dtype | None = None
 ) -> Iterator[tuple[str, Case]]:
     yield "residual and RMSNorm", partial(norm_case, shapes=shapes)
-    yield "rotation and cache write", partial(rotation_case, shapes=shapes, spans=MIXED)
+    for its in shapes.by_heads():
+        yield "rotation and cache write", partial(rotation_case, shapes=its, spans=MIXED)
     for index in range(tuning.MOST_SHAPES):
         for name, case in _tuned_cases(kernels, shapes):
             yield name, partial(_with_shape, case, kernels.tuner, index)
-    if kv_dtype == torch.int8:
-        context = 70
-        case = partial(cache_case, shapes=shapes, kv_dtype=torch.int8, is_8_bit=True)
-        yield "8-bit KV", partial(case, context=context, steps=(1, context))
+    for its in shapes.by_heads():
+        case = partial(cache_case, shapes=its, context=70, steps=(1, 70))
+        if kv_dtype == torch.int8:
+            yield "8-bit KV", partial(case, kv_dtype=torch.int8, is_8_bit=True)
+        elif shapes.shares_kv:
+            yield "shared KV", partial(case, kv_dtype=kernels.dtype, is_8_bit=False)
+    if shapes.gated or shapes.scales:
+        yield "gate", gating_case
     for form in list(kernels.expert_formats):
         for tokens in (1, 60, 390):
             yield "experts", partial(experts_case, form=form, shapes=shapes, tokens=tokens)
@@ -83,14 +93,18 @@ def cases(
         if not form.is_reordered:
             yield f"{form.bits}-bit embedding", partial(lookup_case, form=form)
         yield "activation", partial(gate_case, form=form, activation=shapes.activation)
+        if shapes.has_adapters:
+            yield "adapter", partial(adapter_case, form=form, tokens=40, inputs=LONG_ROW)
+            gated = partial(adapter_case, form=form, tokens=3, widths=(272, 272))
+            yield "adapter", partial(gated, activation=shapes.activation)
     yield "sampling", sampling_case
     yield "log-sum-exp", normalizer_case
 
 
 def _tuned_cases(kernels: CudaKernels, shapes: Shapes) -> Iterator[tuple[str, Case]]:
-    for spans, shared in (MIXED, 0), (SHARING, SHARED_KEYS):
-        for window in (None, WINDOW) if shapes.windowed else (None,):
-            case = partial(attention_case, shapes=shapes, spans=spans, window=window, shared=shared)
+    for its, (spans, shared) in product(shapes.by_heads(), [(MIXED, 0), (SHARING, SHARED_KEYS)]):
+        for window in (None, WINDOW) if its.windowed else (None,):
+            case = partial(attention_case, shapes=its, spans=spans, window=window, shared=shared)
             yield f"{kernels.attention.name} attention", case
     for form in list(kernels.formats):
         for tokens, inputs in (3, INPUTS), (3, LONG_ROW), (40, LONG_ROW), (130, LONG_ROW):
@@ -105,9 +119,9 @@ def _with_shape(case: Case, tuner: tuning.Tuner, index: int, kernels: Kernels) -
 
 def _find_inexact(kernels: CudaKernels, shapes: Shapes) -> str | None:
     """Look for a token whose bits alone differ from those in a large step, in any tile shape."""
-    step = partial(attention_case, kernels, shapes)
     pairs: list[tuple[str, Callable[[], list[Tensor]], Callable[[], list[Tensor]]]] = [
         ("Triton attention", partial(step, MIXED[:1]), among)
+        for step in (partial(attention_case, kernels, it) for it in shapes.by_heads())
         for among in (
             partial(step, MIXED, divides=False),
             partial(step, SHARING, None, SHARED_KEYS),
@@ -116,6 +130,9 @@ def _find_inexact(kernels: CudaKernels, shapes: Shapes) -> str | None:
     for form in list(kernels.formats):
         alone, among = (partial(matmul_case, kernels, form, n, inputs=LONG_ROW) for n in (1, 130))
         pairs.append((f"{form.bits}-bit matmul", alone, among))
+        if shapes.has_adapters:
+            alone, among = (partial(adapter_case, kernels, form, n) for n in (1, 130))
+            pairs.append(("adapter", alone, among))
     for form in list(kernels.expert_formats):
         alone, among = (partial(experts_case, kernels, form, shapes, n) for n in (1, 130))
         pairs.append(("experts", alone, among))
@@ -134,7 +151,8 @@ def norm_case(kernels: Kernels, shapes: Shapes) -> list[Tensor]:
     kernels.add_norm(first, residual, None, norm)
     kernels.add_norm(delta, residual, delta, norm, Branch(0.7))
     if shapes.branch_norms:
-        kernels.add_norm(delta, residual, delta, None, Branch(1, other))
+        gain = random_norm(kernels, 3, 1).weight if shapes.scales else None
+        kernels.add_norm(delta, residual, delta, None, Branch(1, other, gain))
         kernels.normalize(first[:, 16:], random_norm(kernels, 2, shapes.hidden - 16))
     return [first, residual, delta]
 
@@ -162,7 +180,10 @@ def attention_case(
     divides: bool = True,
 ) -> list[Tensor]:
     qkv, blocks, batch = random_step(kernels, shapes, spans, shared)
-    batch = planned(kernels, shapes, batch, divides=divides)
+    if window and not shared:  # the blocks before it are no longer the sequence's
+        for row, (start, _) in enumerate(spans):
+            batch.block_table[row, : max(start + 1 - window, 0) // shapes.block_size] = 0
+    batch = planned(kernels, shapes, batch, window, divides=divides)
     out = qkv.new_zeros(len(qkv), shapes.heads.query * shapes.heads.size)
     kernels.attend(out, qkv, shapes.heads, blocks, batch, window, shapes.scoring(kernels))
     return [out]
@@ -213,4 +234,4 @@ def random_step(
     )
     qkv = 2 * random_rows(kernels, -1, sum(lengths), (heads.query + 2 * heads.kv) * heads.size)
     keys, values = (half.to(kernels.device, kernels.dtype) for half in cache)
-    return qkv, KVBlocks(keys, values, block_size), batch
+    return shapes.as_projected(qkv), KVBlocks(keys, values, block_size), batch

@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from warmkv.kernels.cuda.tuning import Shapes, Tuner, shape
-from warmkv.kernels.weights import FLOAT16_GAIN, Quantized, Weight
+from warmkv.kernels.weights import FLOAT16_GAIN, Quantized, Weight, tensors_among
 
 LOOKUP_INPUTS = 512
 ADD_TILE = 512
@@ -63,6 +63,10 @@ class Matrix:
     zeros: Tensor | None = None
     bits: int = 16
     group_size: int = 0  # with scales but no zeros, the codes are floats
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return tensors_among(self.data, self.scales, self.zeros)
 
     @classmethod
     def upload(cls, weight: Weight, device: torch.device, dtype: torch.dtype) -> Self:

@@ -5,11 +5,12 @@ import triton.language as tl
 from torch import Tensor
 
 from warmkv.kernels import interface
-from warmkv.kernels.interface import PLAIN_BRANCH, Activation, Branch, Norm
+from warmkv.kernels.interface import PLAIN_BRANCH, Activation, Branch, Gate, Norm
 
 TILE = 1024
 
 SILU, GELU = tl.constexpr(int(Activation.SILU)), tl.constexpr(int(Activation.GELU))
+GELU_GATE, SIGMOID_GATE = tl.constexpr(int(Gate.GELU)), tl.constexpr(int(Gate.SIGMOID))
 GELU_LINEAR, GELU_CUBIC = tl.constexpr(interface.GELU_LINEAR), tl.constexpr(interface.GELU_CUBIC)
 ALPHA, LIMIT = tl.constexpr(interface.SWIGLU_ALPHA), tl.constexpr(interface.SWIGLU_LIMIT)
 
@@ -25,7 +26,7 @@ def add_norm(
     padded = triton.next_power_of_2(features)
     _add_norm[tokens,](
         *(out, residual, delta, *(norm or (None, 0.0)), *(branch.norm or (None, 0.0))),
-        *(float(branch.scale), residual.stride(0), features, padded),
+        *(float(branch.scale), branch.gain, residual.stride(0), features, padded),
         num_warps=min(max(padded // 512, 1), 16),
     )
 
@@ -37,6 +38,14 @@ def normalize(x: Tensor, norm: Norm) -> None:
 def activate(out: Tensor, gate_up: Tensor, activation: Activation) -> None:
     tokens, features = out.shape
     _activate[tokens, triton.cdiv(features, TILE)](out, gate_up, features, int(activation), TILE)
+
+
+def gate(out: Tensor, x: Tensor, gates: Tensor, kind: Gate, scale: float = 1.0) -> None:
+    tokens, features = out.shape
+    _gate[tokens, triton.cdiv(features, TILE)](
+        *(out, x, gates, float(scale), x.stride(0), gates.stride(0), features),
+        *(gates.shape[1] == 1, int(kind), TILE),
+    )
 
 
 def soft_cap(logits: Tensor, cap: float) -> None:
@@ -60,6 +69,7 @@ def _add_norm(
     branch_weight: tl.tensor,
     branch_epsilon: tl.tensor,
     branch_scale: tl.tensor,
+    gain: tl.tensor,
     stride: tl.constexpr,
     features: tl.constexpr,
     padded: tl.constexpr,
@@ -70,7 +80,10 @@ def _add_norm(
     if delta is not None:
         addend = tl.load(delta + offsets, inside, 0.0).to(tl.float32)
         addend = _normalized(addend, branch_weight, branch_epsilon, features) * branch_scale
-        x = (x.to(tl.float32) + addend).to(x.dtype)
+        total = x.to(tl.float32) + addend
+        if gain is not None:
+            total *= tl.load(gain)
+        x = total.to(x.dtype)
     normed = _normalized(x.to(tl.float32), weight, epsilon, features)
     tl.debug_barrier()  # every thread has now read what these stores overwrite
     if delta is not None:
@@ -111,6 +124,32 @@ def _activate(
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
         opening = ALPHA * gate
     tl.store(out + row + columns, gate * tl.sigmoid(opening) * up, inside)
+
+
+@triton.jit
+def _gate(
+    out: tl.tensor,
+    x: tl.tensor,
+    gates: tl.tensor,
+    scale: tl.tensor,
+    x_stride: tl.constexpr,
+    gates_stride: tl.constexpr,
+    features: tl.constexpr,
+    has_one_gate: tl.constexpr,
+    kind: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * tile + tl.arange(0, tile)
+    inside = columns < features
+    own = gates + row * gates_stride + (0 * columns if has_one_gate else columns)
+    opening = tl.load(own, inside, 0.0).to(tl.float32) * scale
+    values = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
+    if kind != SIGMOID_GATE:
+        values *= opening
+    if kind == GELU_GATE:
+        opening *= GELU_LINEAR + GELU_CUBIC * opening * opening
+    tl.debug_barrier()  # every thread has now read what this store overwrites
+    tl.store(out + row * features + columns, values * tl.sigmoid(opening), inside)
 
 
 @triton.jit

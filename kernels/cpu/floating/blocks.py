@@ -19,7 +19,7 @@ def block_shapes(heads: Heads, block_size: int) -> BlockShapes:
 @inline
 def value_at(p: Paged, table: Pointer, head: int, position: int) -> Pointer:
     block, slot = table[position >> p.block_shift], position & ((1 << p.block_shift) - 1)
-    return p.values + (((block * p.kv_heads + head) << p.block_shift) + slot) * p.value_width
+    return p.values + (block * p.value_stride + ((head << p.block_shift) + slot) * p.value_width)
 
 
 @Kernel

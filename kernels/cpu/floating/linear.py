@@ -7,7 +7,15 @@ from torch import Tensor
 from warmkv.kernels.cpu.floating.packing import Panels
 from warmkv.kernels.cpu.memory import round_up
 from warmkv.kernels.cpu.native import Pointer, Tile, Vector, as_int32, inline, prefetch
-from warmkv.kernels.cpu.panels import STREAMS, Groups, blocks_of, work_of, write_rows
+from warmkv.kernels.cpu.panels import (
+    STREAMS,
+    Addend,
+    Groups,
+    add_to_sums,
+    blocks_of,
+    work_of,
+    write_rows,
+)
 from warmkv.kernels.cpu.program import Call, Kernel
 from warmkv.kernels.cpu.storage import lane, load, load_up_to, store
 from warmkv.kernels.cpu.target import HALF, LANES, TILE_ROWS
@@ -39,6 +47,7 @@ class Matmul(NamedTuple):
     block_rows: int
     activation: int
     row_groups: Any  # `Groups`, if the weights are stacked experts
+    addend: Any  # an `Addend`, in a step with adapters
 
 
 class Place(NamedTuple):
@@ -55,6 +64,7 @@ def multiply(
     out: Tensor,
     x: Tensor,
     groups: Groups | None = None,
+    addend: Addend | None = None,
 ) -> list[Call]:
     (rows, inputs), panels = x.shape, weights.values.shape[-3]
     depth = round_up(inputs, LANES)
@@ -62,7 +72,7 @@ def multiply(
     block_rows, tasks = blocks_of(rows, most_rows, panels, threads, groups)
     sizes = panels, depth, -(-depth // weights.group_size)
     matmul = Matmul(
-        *weights, *sizes, out, x, rows, inputs, out.shape[1], block_rows, activation, groups
+        *weights, *sizes, out, x, rows, inputs, out.shape[1], block_rows, activation, groups, addend
     )
     return [_multiply.call(matmul, tasks, _PACKED + block_rows * depth)]
 
@@ -71,7 +81,9 @@ def lookup(weights: Panels, out: Tensor, token_ids: Tensor) -> Call:
     (rows, inputs), panels = out.shape, weights.values.shape[1]
     depth = round_up(inputs, LANES)
     groups = -(-depth // weights.group_size)
-    matmul = Matmul(*weights, panels, depth, groups, out, token_ids, rows, inputs, 0, 0, 0, None)
+    matmul = Matmul(
+        *weights, panels, depth, groups, out, token_ids, rows, inputs, 0, 0, 0, None, None
+    )
     return _lookup.call(matmul, rows)
 
 
@@ -149,6 +161,7 @@ def _multiply(arguments: Any, task: int, previous_task: int, scratch: Pointer) -
     for row in range(0, rows, TILE_ROWS):
         height = min(TILE_ROWS, rows - row)
         _multiply_tile(height, (m, at, packed + row * m.depth, sums, ahead, pace))
+        add_to_sums(sums, m.addend, m.outputs, m.activation, panel, first + row, height)
         out = m.out + (first + row) * m.outputs
         write_rows(out, m.outputs, bias, m.activation, panel, sums, height)
         ahead += pace * rounds

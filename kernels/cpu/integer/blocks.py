@@ -78,7 +78,7 @@ def pairs_in_block(p: Paged) -> int:
 def value_at(p: Paged, table: Pointer, head: int, position: int, column: int) -> Pointer:
     """LANES elements from `column` on, of the pair of tokens that includes `position`."""
     block, slot = table[position >> p.block_shift], position & ((1 << p.block_shift) - 1)
-    first = ((block * p.kv_heads + head) * p.value_width + column) * pairs_in_block(p)
+    first = block * p.value_stride + (head * p.value_width + column) * pairs_in_block(p)
     return p.values + (first + (slot >> 1) * LANES)
 
 

@@ -37,7 +37,15 @@ from warmkv.kernels.cpu.native import (
     prefetch,
     primitive,
 )
-from warmkv.kernels.cpu.panels import STREAMS, Groups, blocks_of, work_of, write_rows
+from warmkv.kernels.cpu.panels import (
+    STREAMS,
+    Addend,
+    Groups,
+    add_to_sums,
+    blocks_of,
+    work_of,
+    write_rows,
+)
 from warmkv.kernels.cpu.program import Call, Kernel
 from warmkv.kernels.cpu.storage import emit_load, emit_store, lane, load, store
 from warmkv.kernels.cpu.target import LANES, TILE_ROWS
@@ -74,6 +82,7 @@ class Matmul(NamedTuple):
     block_rows: int
     activation: int
     groups: Any  # `Groups`, if the weights are stacked experts
+    addend: Any  # an `Addend`, in a step with adapters
 
 
 class Lookup(NamedTuple):
@@ -104,12 +113,13 @@ def multiply(
     out: Tensor,
     x: Tensor,
     groups: Groups | None = None,
+    addend: Addend | None = None,
 ) -> list[Call]:
     weights, (rows, outputs) = _weights(panels, x.shape[1]), out.shape
     rounded, rounding = round_input(x, panels, workspace, groups)
     most_rows = min(max(_BLOCK_INPUTS // weights.depth, _LEAST_BLOCK_ROWS), _MOST_BLOCK_ROWS)
     block_rows, tasks = blocks_of(rows, most_rows, weights.panels, threads, groups)
-    matmul = Matmul(weights, out, rounded, rows, outputs, block_rows, activation, groups)
+    matmul = Matmul(weights, out, rounded, rows, outputs, block_rows, activation, groups, addend)
     return [rounding, _multiply.call(matmul, tasks, _UNPACKED_FLOATS + block_rows * LANES)]
 
 
@@ -273,6 +283,7 @@ def _multiply(arguments: Any, task: int, previous_task: int, scratch: Pointer) -
         _multiply_few(rows, (w, panel, m.x, first, sums))
     else:
         _multiply_many(w, panel, m.x, first, rows, scratch)
+    add_to_sums(sums, m.addend, m.outputs, m.activation, panel, first, rows)
     write_rows(m.out + first * m.outputs, m.outputs, w.bias, m.activation, panel, sums, rows)
 
 

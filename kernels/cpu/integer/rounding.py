@@ -11,7 +11,7 @@ from warmkv.kernels.cpu.storage import load_up_to
 from warmkv.kernels.cpu.target import LANES
 from warmkv.kernels.cpu.vector import fma, max_lane, maximum, splat, sum_lanes
 
-_LENGTH = 32700  # under 2**15 even if 256 elements all round up
+_LENGTH = 32700  # under 2**15 even if 512 elements all round up
 # Squares start from here, so that no scale is 0 and no sum is subnormal, which is very slow.
 LEAST_SQUARE = 1e-32
 LEAST_PEAK = 1e-16

@@ -7,12 +7,18 @@ from functools import partial
 import pytest
 import torch
 
-from tests.support.kernels import attend_in_steps, filled, nan_experts_case, needs_integers
+from tests.support.kernels import (
+    attend_in_steps,
+    blocks_of_nan,
+    filled,
+    nan_experts_case,
+    needs_integers,
+)
 from warmkv.kernels import checks
 from warmkv.kernels.cpu.arithmetic import Arithmetic, fastest
 from warmkv.kernels.cpu.backend import CpuKernels
 from warmkv.kernels.cpu.integer.blocks import INT8_PAIRS, INT16_PAIRS
-from warmkv.kernels.interface import Activation, Heads, Routing
+from warmkv.kernels.interface import Activation, Batch, Heads, Routing
 from warmkv.kernels.reference import ReferenceKernels
 from warmkv.kernels.weights import Quantized, WeightFormat
 
@@ -89,6 +95,28 @@ def test_sinks_soft_caps_and_partial_rotation(dtype):
     assert_agrees(CpuKernels(4), case)
     among, alone, *_ = case(CpuKernels(4))
     assert torch.equal(among[-1], alone[-1])
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(INT16_PAIRS, marks=needs_integers)], ids=str
+)
+def test_blocks_may_have_gaps_and_those_before_the_window_are_not_read(dtype):
+    kernels, heads, window = CpuKernels(2), SHAPES.heads, 21
+    positions, zeros = torch.arange(300, dtype=torch.int32), torch.zeros(300, dtype=torch.int32)
+    table = torch.arange(1, 20, dtype=torch.int32)[None]
+    dense, wide = (blocks_of_nan(kernels, heads, it, 16, dtype) for it in (20, 60))
+    results = []
+    for blocks in dense, wide._replace(keys=wide.keys[::3], values=wide.values[::2]):
+        qkv, batch = (
+            checks.random_rows(kernels, 0, 300, 160),
+            Batch(zeros, positions, zeros, zeros, table, 300),
+        )
+        kernels.rotate_and_store(qkv, heads, SHAPES.rotation(kernels, 300), blocks, batch)
+        if blocks is not dense:
+            table[0, : (277 - window) // 16] = 0  # a block of NaN
+        last = replace(batch, positions=positions[276:])
+        results.append(filled(kernels.attend, 24, 80, qkv[276:], heads, blocks, last, window))
+    assert torch.equal(*results)
 
 
 @pytest.mark.parametrize("block_size", [1, 4, 16, 64])

@@ -16,6 +16,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from warmkv.doctor import formats
+from warmkv.kernels import checks
 from warmkv.kernels.cuda import guard, matmul, tuning
 from warmkv.kernels.cuda.backend import CudaKernels
 from warmkv.kernels.interface import Activation, Heads, Routing
@@ -26,7 +28,7 @@ INT8 = WeightFormat(8, 4096, torch.float16, has_bias=False)
 AWQ = WeightFormat(4, 128, torch.float16, has_bias=True)
 W4A16 = WeightFormat(4, 128, torch.bfloat16, has_bias=False)
 MODELS = [  # the shapes of Llama-3.1-8B, Qwen3-0.6B and Qwen2.5-0.5B
-    (guard.Shapes(4096, Heads(32, 8, 128), 16), torch.bfloat16, DENSE),
+    (guard.Shapes(4096, Heads(32, 8, 128), 16, has_adapters=True), torch.bfloat16, DENSE),
     (guard.Shapes(1024, Heads(16, 8, 128), 256, qk_norm=True), torch.float16, AWQ),
     (guard.Shapes(896, Heads(14, 2, 64), 16), torch.bfloat16, INT8),
 ]
@@ -114,6 +116,12 @@ def main(capability):
         compile_guard(kernels, GEMMA, torch.int8)
     for kernels in kernels_for(torch.bfloat16, expert_form=MXFP4):
         compile_guard(kernels, GPT_OSS)
+    for kernels in kernels_for(torch.bfloat16):
+        guard.attention_case(kernels, formats.GEMMA_4, guard.MIXED)
+        guard.rotation_case(kernels, formats.GEMMA_4, guard.MIXED)
+        checks.gating_case(kernels)
+        for shape in formats.RECURRENCES.values():
+            checks.recurrence_case(kernels, shape, checks.SPECULATED)
     # The tuner's other shapes: with dense weights for one GPU, and with 4 bits for the other.
     tuning.MOST_SHAPES = most_shapes
     shapes, dtype, form = MODELS[capability == 90]

@@ -1,6 +1,7 @@
 """The host's division of attention. Every token must read each of its keys once, in order."""
 
 from collections import defaultdict
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -50,7 +51,7 @@ def checked_tasks(planner, sequences):
         assert (table[row_of[members], blocks] == table[row, blocks]).all()
         assert start % TILE == 0
         assert start < stop <= positions[members].max() + 1
-        if planner.exact and start:
+        if planner.exact and start and (partial != NO_PARTIAL or stop <= planner.window):
             assert stop <= SPLIT_EDGES[SPLIT_EDGES.index(start) + 1]
         for token in members.tolist():
             reads[token].append((partial, start, stop))
@@ -58,7 +59,8 @@ def checked_tasks(planner, sequences):
     for token, position in enumerate(positions):
         partials, firsts, stops = zip(*sorted(reads[token]), strict=True)
         assert partials == (tuple(range(merged[token])) if token in merged else (NO_PARTIAL,))
-        assert firsts == (0, *stops[:-1])
+        assert firsts[0] <= max(position + 1 - planner.window, 0)
+        assert firsts[1:] == stops[:-1]
         assert stops[-1] > position
         taken += range(plan[HEADER + token], plan[HEADER + token] + merged.get(token, 0))
     assert all(a < b < most_partials(exact=planner.exact) for a, b in pairwise(taken))
@@ -75,9 +77,21 @@ def sequence(draw):
 
 @each_planner
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
-@given(sequences=st.lists(sequence(), min_size=1, max_size=40))
-def test_every_token_reads_each_of_its_keys_once(planner, sequences):
+@given(
+    sequences=st.lists(sequence(), min_size=1, max_size=40), window=st.sampled_from([1, 300, 1024])
+)
+def test_every_token_reads_each_of_its_keys_once(planner, sequences, window):
     checked_tasks(planner, sequences)
+    checked_tasks(replace(planner, window=window), sequences[:8])
+
+
+@each_planner
+def test_under_a_window_no_task_lies_before_it_and_only_short_sequences_share(planner):
+    windowed = replace(planner, window=1024)
+    long = checked_tasks(windowed, [(32768, 32769, [(0, 32768)])] * 2)
+    assert {tokens for tokens, _ in long} == {1}
+    assert sum(keys for _, keys in long) <= 2 * (1024 + 32 * TILE)
+    assert max(checked_tasks(windowed, [(1000, 1001, [(0, 960)])] * 2))[0] == 2
 
 
 @each_planner

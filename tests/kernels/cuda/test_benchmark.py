@@ -81,6 +81,7 @@ def test_the_doctor_reaches_each_kernel_and_format_in_both_modes(monkeypatch):
             reached.update((kernels.exact, form, "experts") for form in kernels.expert_formats)
 
     monkeypatch.setattr(gpu, "first_fault", note)
+    monkeypatch.setattr(gpu, "find_in_recurrence", lambda _, shape, __: reached.add(shape.rule))
     assert all(attempt(check).passed for _, check in gpu.kernel_checks())
     every = gpu._kernels(torch.float16, formats.LAYERS, formats.EXPERTS)
     names = {name for name, _ in guard.cases(every, formats.WITH_OPTIONS, torch.int8)}
@@ -88,7 +89,7 @@ def test_the_doctor_reaches_each_kernel_and_format_in_both_modes(monkeypatch):
         assert reached >= {(exact, name) for name in names}
         assert reached >= {(exact, it) for it in every.formats if not it.allows_int8_inputs}
         assert reached >= {(exact, it, "experts") for it in every.expert_formats}
-    assert (False, "flash-attn attention") in reached
+    assert reached >= {(False, "flash-attn attention"), (True, "shared KV"), "delta", "mamba2"}
 
 
 def test_the_doctor_passes_right_kernels_and_names_every_wrong_one(monkeypatch):

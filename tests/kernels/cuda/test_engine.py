@@ -6,15 +6,19 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
 
+from tests.support.adapters import adapter_in, save_adapter
 from tests.support.drafts import FREE_ROWS, FREE_STEPS, Oracle, accepted, drafted, speculate
 from tests.support.engines import Driver, assert_clean, build_engine, make_request
 from tests.support.gpu import ON_GPU, waiting_forbidden
-from tests.support.models import save_tiny_model
+from tests.support.models import QWEN3_5, retrained, save_tiny_model
 from warmkv.engine.engine import DeviceLostError
 from warmkv.engine.scheduler.rates import Rates
+from warmkv.engine.settings import EngineSettings
 from warmkv.engine.speculation import startup
+from warmkv.engine.swap import Weights
 
 SETTINGS = {
     "device": "cuda",
@@ -57,7 +61,8 @@ def logprobs_of(model, tokens):
         return model(torch.tensor([tokens])).logits[0].log_softmax(-1)
 
 
-def assert_follows_model(driver, request, model, *, greedy=True, tolerance=0.03):
+def assert_follows_model(driver, request, model, *, greedy=True):
+    tolerance = 0.03
     tokens = [*request.prompt, *driver.tokens(request)]
     assert len(tokens) == len(request.prompt) + request.params.max_tokens
     rows = logprobs_of(model, tokens)[len(request.prompt) - 1 : -1].tolist()
@@ -95,13 +100,16 @@ def test_padding_writes_only_the_spare_block(driver):
     for token in range(4):  # the fourth leaves its block in the row that is then padding
         driver.add([token] * 2, max_tokens=1 if token == 3 else 2)
     driver.step()
-    cache.values[:, cache.spare_block] = torch.nan
+    cache.values[:, cache.spare_windows[0]] = torch.nan
     before = cache.values.nan_to_num()
     plan = driver.step().plan
     changed = (cache.values.nan_to_num() != before)[-1].flatten(2).any(2).nonzero().tolist()
-    own = [[chunk.lease.block_ids[chunk.start // 4], chunk.start % 4] for chunk in plan]
+    own = [[chunk.lease.window_ids[chunk.start // 4], chunk.start % 4] for chunk in plan]
+    # The first layer's values follow from the token alone, so they may have been there before.
+    first = [[chunk.lease.block_ids[chunk.start // 4], chunk.start % 4] for chunk in plan]
+    first.append([cache.spare_block, 0])
     assert len(plan) == 3
-    assert changed == sorted([*own, [cache.spare_block, 0]])
+    assert [it for it in changed if it not in first] == sorted([*own, [cache.spare_windows[0], 0]])
     driver.drain()
 
 
@@ -249,6 +257,72 @@ def test_exact_answers_survive_batching_cache_hits_and_preemption(tiny):
     assert_follows_model(driver, alone, tiny[1], greedy=False)
 
 
+def test_a_recurrent_state_survives_graphs_overlap_snapshots_and_drafts(tmp_path, monkeypatch):
+    monkeypatch.setattr("warmkv.engine.kv.hybrid.layout.LEAST_GAIN_TOKENS", 4)
+    monkeypatch.setattr(startup, "measure", lambda runner: FREE_ROWS)
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 61}
+    state = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 16}
+    model = save_tiny_model(tmp_path, **QWEN3_5 | layers | heads | state)
+    driver = start(tmp_path, exact=True)
+    for name in ("save", "restore"):
+        states = driver.engine.runner.states
+        setattr(states, name, waiting_forbidden()(getattr(states, name)))
+
+    speculate(driver.engine)
+    asked = {"max_tokens": 7, "logprobs": 1}
+    cold, planned_ahead = driver.add(PROMPT[:6], **asked), 0
+    driver.add([7], max_tokens=3)
+    driver.add([8], max_tokens=3)  # so that a step is padded
+    while driver.engine.has_work:
+        planned_ahead += driver.step().ends_earlier
+    assert planned_ahead >= 5
+    assert_follows_model(driver, cold, model)
+
+    again, plans = make_request(PROMPT[:6], **asked), []
+    speculate(driver.engine, Oracle({again.id: driver.tokens(cold)}))
+    driver.scheduler.add(again)
+    while driver.engine.has_work:
+        plans.append(driver.step().plan)
+    assert accepted(plans)
+    assert (driver.cached_tokens(again), driver.answer(again)) == (4, driver.answer(cold))
+    following = driver.run([*PROMPT[:6], *driver.tokens(cold)], max_tokens=1, logprobs=0)
+    assert driver.cached_tokens(following) == 12
+    assert_follows_model(driver, following, model)
+    assert_clean(driver.engine)
+
+
+def test_adapters_share_recorded_steps_and_take_turns_in_their_slots(tmp_path):
+    sizes = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "vocab_size": 61}
+    base = save_tiny_model(folder := tmp_path / "base", num_hidden_layers=1, **sizes)
+    ranks = {"small": 2, "large": 16, "late": 5}
+    models = {name: save_adapter(tmp_path / name, base, rank, rank) for name, rank in ranks.items()}
+    adapters = {name: adapter_in(tmp_path / name, folder) for name in ranks}
+    room = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 16}
+    driver = start(folder, exact=True, max_num_batched_tokens=6, **room, **NO_DRAFTS)
+    del driver.engine.runner.launch  # its detector would see the loader's thread, which waits
+
+    def add(name, max_tokens):
+        return driver.add(PROMPT[:2], adapter=adapters.get(name), max_tokens=max_tokens, logprobs=1)
+
+    alone = add("large", 2)
+    driver.drain()
+    add("small", 1)
+    driver.drain()
+    requests = {name: add(name, 2) for name in ("small", "base", "large")}
+    driver.engine.runner.launch = waiting_forbidden()(driver.engine.runner.launch)
+    assert [len(driver.step().plan) for _ in range(2)] == [3, 3]  # unrecorded, then a padded graph
+    del driver.engine.runner.launch
+    requests["late"] = add("late", 1)
+    driver.drain()
+    assert driver.scheduler.adapters.evictions == 1
+    assert driver.answer(requests["large"]) == driver.answer(alone)
+    for name, request in requests.items():
+        assert_follows_model(driver, request, models.get(name, base))
+    assert len({driver.answer(request)[0] for request in requests.values()}) == 4
+    assert_clean(driver.engine)
+
+
 def test_drafts_are_verified_by_recorded_steps_and_change_no_exact_answer(tiny, monkeypatch):
     def serve(request):
         plans = []
@@ -329,3 +403,24 @@ def test_other_families_follow_transformers_in_replayed_graphs(
         request = driver.run(PROMPT, max_tokens=3, logprobs=0)
         assert driver.cached_tokens(request) == cached
         assert_follows_model(driver, request, model)
+
+
+def test_graphs_follow_weights_that_are_swapped_in_behind_a_step_in_flight(driver, tiny, tmp_path):
+    engine, (folder, model) = driver.engine, tiny
+    weights = Weights(engine.runner.decoder, driver.scheduler, EngineSettings())
+
+    def swap_in(source):
+        aborted = weights.commit(weights.stage(load_file(source / "model.safetensors")))
+        driver.scheduler.weights = ""  # the other tests' requests name no version
+        return aborted
+
+    cut = driver.add(PROMPT[:2], max_tokens=9)
+    driver.step()
+    assert engine.in_flight
+    assert swap_in(retrained(folder, tmp_path / "other")) == [cut.id]
+    other = driver.run(PROMPT[:2], max_tokens=2, logprobs=0)
+    assert not driver.tokens(cut)
+    swap_in(folder)
+    same = driver.run(PROMPT[:2], max_tokens=2, logprobs=0)
+    assert_follows_model(driver, same, model)
+    assert driver.answer(other)[0] != driver.answer(same)[0]

@@ -51,8 +51,8 @@ def test_a_kv_dtype_that_cannot_be_honoured_stops_the_start(tiny):
 
 
 def test_a_head_size_without_kernels_is_refused(spec):
-    with pytest.raises(StartupError, match="head size is 320"):
-        choice(dataclasses.replace(spec, head_size=320))
+    with pytest.raises(StartupError, match="head size is 640"):
+        choice(dataclasses.replace(spec, head_size=640))
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_auto_takes_the_gpu_passes_the_guard_and_sizes_the_pool_after_a_full_ste
     forward, widest = CudaKernels.attend, [0]
 
     def attend(kernels, out, qkv, heads, kv_blocks, *rest):
-        if len(kv_blocks.keys) == 1:  # no pool yet
+        if len(kv_blocks.keys) == 2:  # no pool yet, only a spare block for each table
             widest[0] = len(qkv)
         forward(kernels, out, qkv, heads, kv_blocks, *rest)
 

@@ -5,8 +5,9 @@ import torch
 
 from tests.support.gpu import waiting_forbidden
 from warmkv.engine.settings import EngineSettings
+from warmkv.engine.worker.cache_format import CacheFormat
 from warmkv.engine.worker.devices import Gpu
-from warmkv.engine.worker.kv_cache import CacheFormat, KVCache
+from warmkv.engine.worker.kv_cache import KVCache
 
 
 def test_reading_from_the_gpu_and_unpinned_copies_are_caught(gpu):

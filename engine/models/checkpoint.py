@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,6 +83,10 @@ class Checkpoint:
                 else f"Model {self.name!r} lacks the shard {missing[0]!r} of its {_SHARD_INDEX}."
             )
         return [folder / name for name in names]
+
+    def download(self, names: Iterable[str]) -> Path:
+        """The folder with the local copies of some of a hub repository's files."""
+        return self._download(list(names), _NoBar)
 
     def weights_version(self) -> str:
         """The commit. A folder has none and may be overwritten, so its weights are read through."""

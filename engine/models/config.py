@@ -1,19 +1,20 @@
 """Reads a checkpoint's config into a `ModelSpec`, and refuses what the decoder cannot run."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
-from warmkv.engine.errors import StartupError
+from warmkv.engine.errors import StartupError, SwapError
 from warmkv.engine.models.checkpoint import Checkpoint, read_json
 from warmkv.engine.models.families import FAMILIES, WRAPPERS
-from warmkv.engine.models.families.family import Family
+from warmkv.engine.models.families.family import RECURRENT, Family
 from warmkv.engine.models.options import require, unsupported
 from warmkv.engine.models.rope import Scaling, read_scaling
 from warmkv.engine.models.spec import ModelSpec, Packing
 from warmkv.engine.settings import EngineSettings
+from warmkv.kernels.dimensions import Heads
 
 # Options that alter the forward pass, with the values at which it is ours. Relatives of these
 # families are published under the same `model_type`, with such options added. A family lists those
@@ -61,6 +62,23 @@ def read_spec(settings: EngineSettings) -> ModelSpec:
     return replace(spec, draft=draft)
 
 
+def find_successor(
+    spec: ModelSpec, name: str, revision: str | None, max_length: int | None
+) -> Checkpoint:
+    """A checkpoint whose weights may be swapped in for those of `spec`, to judge by its config."""
+    try:
+        found = _read(Checkpoint.find(name, revision), max_length)
+    except (StartupError, OSError) as error:
+        raise SwapError(str(error)) from error
+    # The end tokens stay, like the tokenizer. The dtype matters only if it shows in the layout.
+    like = replace(found, checkpoint=spec.checkpoint, dtype=spec.dtype, end_tokens=spec.end_tokens)
+    if like != spec:
+        names = (it.name for it in fields(spec) if it.compare)
+        differing = ", ".join(it for it in names if getattr(like, it) != getattr(spec, it))
+        raise SwapError(f"The config of {name!r} differs from the loaded one in: {differing}.")
+    return found.checkpoint
+
+
 def _check_vocabularies(target: Checkpoint, draft: Checkpoint) -> None:
     """Added tokens may differ, as between a base model and its chat tune. They are few."""
     ours, theirs = (
@@ -90,14 +108,16 @@ def _read(checkpoint: Checkpoint, max_length: int | None) -> ModelSpec:
 
 def _describe(checkpoint: Checkpoint, path: Path, max_length: int | None) -> ModelSpec:
     whole = read_json(path)
-    written = _language_model(whole)
-    family = _family(written)
-    _check_options(written, family)
+    text = _language_model(whole)
+    family = _family(text)
+    _check_options(written := family.modernize(text), family)
     # transformers fills in each family's defaults and brings old spellings up to date.
-    config = AutoConfig.for_model(**family.modernize(written))
-    head_size = _head_size(config)
+    config = AutoConfig.for_model(**written)
+    windowed_layers = _windowed_layers(config, family)
+    full_heads, heads = _heads_by_layer_type(config, windowed_layers)
     rope, windowed_rope = (
-        _rope(config, family, kind, head_size, max_length) for kind in _LAYER_TYPES
+        _rope(config, family, kind, its.size, max_length)
+        for kind, its in zip(_LAYER_TYPES, (full_heads, heads), strict=True)
     )
     spec = ModelSpec(
         checkpoint=checkpoint,
@@ -108,16 +128,17 @@ def _describe(checkpoint: Checkpoint, path: Path, max_length: int | None) -> Mod
         layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,
         intermediate_size=config.intermediate_size,
-        query_heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_size=head_size,
+        query_heads=heads.query,
+        kv_heads=heads.kv,
+        head_size=heads.size,
+        full_heads=None if full_heads == heads else full_heads,
         norm_epsilon=config.rms_norm_eps,
         rope=rope.rope,
         tied_embeddings=config.tie_word_embeddings,
         packing=_packing(written.get("quantization_config")),
-        is_multimodal=written is not whole,
+        is_multimodal=text is not whole,
         window=getattr(config, "sliding_window", None),
-        windowed_layers=_windowed_layers(config),
+        windowed_layers=windowed_layers,
         windowed_rope=windowed_rope.rope,
     )
     spec = replace(spec, **family.describe(config))
@@ -190,7 +211,10 @@ def _rope(
     max_length: int | None,
 ) -> Scaling:
     parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
-    if "partial_rotary_factor" not in family.reads:
+    if parameters.get("rope_type") == "proportional":
+        if "proportional" not in family.reads:
+            raise unsupported("rope_type", "proportional")
+    elif "partial_rotary_factor" not in family.reads:
         require(parameters, {"partial_rotary_factor": (None, 1)})
     return read_scaling(parameters, head_size, config.max_position_embeddings, max_length)
 
@@ -201,14 +225,28 @@ def _dtype(config: PreTrainedConfig, family: Family) -> str:
     return "bfloat16" if dtype == "float16" and family.outgrows_float16 else dtype
 
 
-def _head_size(config: PreTrainedConfig) -> int:
+def _heads_by_layer_type(config: PreTrainedConfig, windowed: frozenset[int]) -> tuple[Heads, Heads]:
+    """Of the layers without a window, and of those with one."""
+    if not config.is_heterogeneous:
+        return _heads(config), _heads(config)
+    if varying := set(config.per_layer_attributes or ()) - {"head_dim", "num_key_value_heads"}:
+        raise unsupported("per_layer_config", sorted(varying), "head_dim, num_key_value_heads")
+    found: tuple[set[Heads], set[Heads]] = set(), set()
+    for layer in range(config.num_hidden_layers):
+        found[layer in windowed].add(_heads(config.per_layer_config[layer]))
+    if max(map(len, found)) > 1:
+        raise StartupError("The model's per_layer_config gives layers of one type unlike heads.")
+    return min(found[0] or found[1]), min(found[1] or found[0])
+
+
+def _heads(config: PreTrainedConfig) -> Heads:
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     if kv_heads < 1 or heads % kv_heads:
         raise unsupported("num_key_value_heads", kv_heads, f"a divisor of the {heads} heads")
     size: int = getattr(config, "head_dim", None) or config.hidden_size // heads
     if size < 2 or size % 2:
         raise unsupported("head_dim", size, "an even number")
-    return size
+    return Heads(heads, kv_heads, size)
 
 
 def _packing(quantization: dict[str, Any] | None) -> Packing | None:
@@ -219,17 +257,13 @@ def _packing(quantization: dict[str, Any] | None) -> Packing | None:
     return read_packing(quantization)
 
 
-def _windowed_layers(config: PreTrainedConfig) -> frozenset[int]:
+def _windowed_layers(config: PreTrainedConfig, family: Family) -> frozenset[int]:
     window = getattr(config, "sliding_window", None)
     everywhere = "full_attention" if window is None else "sliding_attention"
     kinds = getattr(config, "layer_types", None) or [everywhere] * config.num_hidden_layers
-    if "linear_attention" in kinds:  # which transformers also makes of a config's "mamba"
-        raise StartupError(
-            "The model's layer_types include mamba or linear_attention layers, "
-            "which are not supported. Every layer must have attention."
-        )
+    allowed = (*_LAYER_TYPES, RECURRENT) if RECURRENT in family.reads else _LAYER_TYPES
     for kind in kinds:
-        require({"layer_types": kind}, {"layer_types": _LAYER_TYPES})
+        require({"layer_types": kind}, {"layer_types": allowed})
     layers = frozenset(index for index, kind in enumerate(kinds) if kind == "sliding_attention")
     if layers and not (window and window > 0):
         raise unsupported("sliding_window", window, "a positive number, as some layers slide")

@@ -6,7 +6,7 @@ import itertools
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -28,17 +28,20 @@ logger = logging.getLogger(__name__)
 LOG_PERIOD_S = 3.0
 _MATRICES_PER_TRIM = 4  # about a layer; pages that were given back take time to fault in again
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+LAYER_EMBEDDING = "model.embed_tokens_per_layer"
 # Rotary frequencies follow from the config, and activations and KV are not quantized by the file's
-# scales. A packed head is left over where the embeddings are tied.
+# scales. A packed head is left over where the embeddings are tied. `mtp` only drafts tokens.
 _NEEDLESS = re.compile(
     r"rotary_emb\.|\.((input|output|act|activation|[qkv]|kv)_scale|weight_shape)$"
-    r"|^lm_head\.(?!bias)"
+    r"|^lm_head\.(?!bias)|^mtp\."
 )
 
 
 class WeightSource(Protocol):
-    def vector(self, name: str, size: int) -> Tensor:
-        """A norm's weight or a bias, by its full name."""
+    def __contains__(self, name: str) -> bool: ...
+
+    def vector(self, name: str, *shape: int) -> Tensor:
+        """A small tensor, such as a norm's weight or a bias, by its full name."""
 
     def matrix(self, outputs: dict[str, int], inputs: int, *, is_precise: bool = False) -> Weight:
         """The weights of some modules, given with their numbers of outputs, stacked in order.
@@ -51,20 +54,30 @@ class WeightSource(Protocol):
     ) -> Iterator[Projection]:
         """One by one, where one tensor holds them all. `shape` is experts, outputs and inputs."""
 
+    def skip(self, prefixes: Iterable[str]) -> None:
+        """The model never reads the tensors whose names begin so, if there are any."""
+
     def finish(self) -> None:
         """All that the model needs has been taken."""
 
 
 class CheckpointWeights:
-    def __init__(self, spec: ModelSpec, settings: EngineSettings) -> None:
+    def __init__(
+        self, spec: ModelSpec, settings: EngineSettings, tensors: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """`tensors` take the place of the checkpoint's files."""
         self._spec = spec
         self._quantization = settings.quantization
-        self._files = TensorFiles(spec.checkpoint.weight_files(), is_multimodal=spec.is_multimodal)
+        source = spec.checkpoint.weight_files() if tensors is None else tensors
+        self._files = TensorFiles(source, is_multimodal=spec.is_multimodal)
         self._progress = _Progress(len(self._files))
         self._handed_out = itertools.count(1)
 
-    def vector(self, name: str, size: int) -> Tensor:
-        return self._files.read(name, (size,))
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def vector(self, name: str, *shape: int) -> Tensor:
+        return self._files.read(name, shape)
 
     def matrix(self, outputs: dict[str, int], inputs: int, *, is_precise: bool = False) -> Weight:
         self._pause()
@@ -89,7 +102,7 @@ class CheckpointWeights:
         def read_dense(expert: int) -> Tensor:
             if self._spec.interleaves_gate_up:
                 return self._files.read(module, (count, inputs, outputs))[expert].T.contiguous()
-            return self._files.read(f"{module}.weight", shape)[expert]
+            return self._files.read(module if module in self else f"{module}.weight", shape)[expert]
 
         for expert in range(count):
             self._pause()
@@ -100,6 +113,10 @@ class CheckpointWeights:
                 yield mxfp4.unpack_expert(self._files, module, shape, expert), bias
             else:
                 yield self._rounded(partial(read_dense, expert), allows_int8_inputs=True), bias
+
+    def skip(self, prefixes: Iterable[str]) -> None:
+        starts = tuple(prefixes)
+        self._files.unread -= {name for name in self._files.unread if name.startswith(starts)}
 
     def finish(self) -> None:
         """A tensor that nothing has read stands for a computation that we would leave out."""
@@ -117,8 +134,8 @@ class CheckpointWeights:
             _return_freed_memory()
 
     def _read(self, module: str, shape: tuple[int, int], is_precise: bool) -> Weight:
-        is_vocabulary = module in (EMBEDDING, HEAD)
-        module = self._stored_as(module) if is_vocabulary else module
+        is_vocabulary = module in (EMBEDDING, HEAD, LAYER_EMBEDDING)
+        module = self._stored_as(module) if module in (EMBEDDING, HEAD) else module
         if (packing := self._spec.packing) and (
             packed := LAYOUTS[packing.layout].unpack(self._files, module, shape, packing)
         ):

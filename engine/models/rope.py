@@ -20,6 +20,7 @@ _PARAMETERS = {
     "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
     "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "truncate", "finetuned"}
     | {"mscale", "mscale_all_dim", "attn_factor"},  # transformers and vLLM ignore the last
+    "proportional": {"factor"},
     "longrope": {"factor", "attention_factor", "short_factor", "long_factor"},
 }
 
@@ -44,6 +45,9 @@ def read_scaling(
         raise unsupported("rope_theta", theta, "a number above 1")
     if kind == "default":
         return Scaling(max_positions, Rope(theta, size))
+    if kind == "proportional":  # pairs and frequencies are a whole head's, but most stand still
+        speeds = (1 / rope.get("factor", 1),) * (size // 2) + (0.0,) * ((head_size - size) // 2)
+        return Scaling(max_positions, Rope(theta, head_size, speeds))
     if kind == "longrope":
         return Scaling(max_positions, _long_rope(rope, size, max_positions, max_length))
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from warmkv.engine.models.adapted_modules import layer_modules
 from warmkv.engine.models.spec import Experts, ModelSpec
 from warmkv.engine.settings import EngineSettings
 
@@ -10,7 +11,7 @@ class Parameters(NamedTuple):
     """Those in matrices, which are all but about one in ten thousand."""
 
     vocabulary: int  # the embeddings and the head
-    attention: int  # with the routers
+    attention: int  # with recurrent layers and the routers
     mlp: int
     active_mlp: int  # that one token reads
 
@@ -24,17 +25,19 @@ class Parameters(NamedTuple):
 
 
 def count_parameters(spec: ModelSpec) -> Parameters:
-    hidden = spec.hidden_size
-    vocabulary = spec.vocab_size * hidden * (1 if spec.tied_embeddings else 2)
-    attention = spec.layers * 2 * (spec.query_heads + spec.kv_heads) * spec.head_size * hidden
+    hidden, layer_inputs = spec.hidden_size, spec.layers * spec.layer_input_size
+    vocabulary = spec.vocab_size * (hidden * (1 if spec.tied_embeddings else 2) + layer_inputs)
+    mixers, dense = 0, 3 * hidden * layer_inputs
+    for layer in layer_modules(spec):
+        mixers += sum(
+            it.outputs * it.inputs for it in layer.mixer_in + layer.steps + layer.mixer_out
+        )
+        dense += sum(it.outputs * it.inputs for it in layer.gate_up + layer.down)
     experts = spec.experts or Experts(0, 0, 0, frozenset())
     count, top_k, layers = experts.count, experts.top_k, len(experts.layers)
-    dense = (spec.layers - layers) * 3 * hidden * spec.intermediate_size
     expert = layers * 3 * hidden * experts.inner_size
     routers = layers * count * hidden
-    return Parameters(
-        vocabulary, attention + routers, dense + count * expert, dense + top_k * expert
-    )
+    return Parameters(vocabulary, mixers + routers, dense + count * expert, dense + top_k * expert)
 
 
 def weight_bytes(spec: ModelSpec, settings: EngineSettings, *, dense_bits: float) -> int:
@@ -50,8 +53,22 @@ def weight_bytes(spec: ModelSpec, settings: EngineSettings, *, dense_bits: float
 
 def kv_bytes_per_token(spec: ModelSpec, settings: EngineSettings, *, has_scales: bool) -> int:
     """`has_scales` says whether the default pool has one for each head, as a CPU's does."""
+    return kv_bytes(spec, settings, 1, has_scales=has_scales)
+
+
+def kv_bytes(spec: ModelSpec, settings: EngineSettings, tokens: int, *, has_scales: bool) -> int:
+    """Of one sequence, whose windowed layers keep only what they can still read."""
     element_bytes = {"float32": 4, "int8": 1}.get(settings.kv_cache_dtype, 2)
     has_scales = settings.kv_cache_dtype == "int8" or (
         has_scales and settings.kv_cache_dtype == "auto"
     )
-    return spec.layers * 2 * spec.kv_heads * (spec.head_size * element_bytes + 4 * has_scales)
+    return sum(
+        min(window or tokens, tokens) * 2 * heads.kv * (heads.size * element_bytes + 4 * has_scales)
+        for heads, window, source in spec.attentions
+        if source is None
+    )
+
+
+def state_bytes(spec: ModelSpec) -> int:
+    """Of one sequence's recurrent layers, and so of a snapshot."""
+    return len(spec.recurrent_layers) * spec.recurrence.state_bytes if spec.recurrence else 0

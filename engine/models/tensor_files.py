@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from warmkv.engine.errors import StartupError
+from warmkv.engine.models.spec import OTHER_PARTS
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _DTYPES = {
@@ -24,9 +25,9 @@ _DTYPES = {
     "U8": torch.uint8,
 }
 _SLICE_ELEMENTS = 2**18
-# In a multimodal checkpoint, as transformers 4 and 5 name them.
+# In a multimodal checkpoint, as transformers 4 and 5 name them. Qwen3.5's text part keeps
+# that name when it is saved alone.
 _LANGUAGE_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
-_OTHER_PARTS = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
 class _Place(NamedTuple):
@@ -42,12 +43,14 @@ class TensorFiles:
     `safe_open` would parse all their entries for each mapping.
     """
 
-    def __init__(self, paths: Sequence[Path], *, is_multimodal: bool = False) -> None:
-        self._places: dict[str, _Place] = {}
-        for name, place in chain.from_iterable(map(_read_header, paths)):
-            if not is_multimodal:
-                self._places[name] = place
-            elif not _OTHER_PARTS.match(name):
+    def __init__(
+        self, source: Sequence[Path] | Mapping[str, Tensor], *, is_multimodal: bool = False
+    ) -> None:
+        """Contiguous tensors in the host's memory may stand in for the files."""
+        self._places: dict[str, _Place | Tensor] = {}
+        found = source if isinstance(source, Mapping) else dict(chain(*map(_read_header, source)))
+        for name, place in found.items():
+            if not (is_multimodal and re.match(OTHER_PARTS, name)):
                 self._places[_LANGUAGE_MODEL.sub("", name)] = place
         self.unread = set(self._places)
 
@@ -67,13 +70,15 @@ class TensorFiles:
         place = self._places[name]
         if shape is not None and place.shape != shape:
             raise StartupError(
-                f"Tensor {name!r} has shape {place.shape}, but the config implies {shape}."
+                f"Tensor {name!r} has shape {tuple(place.shape)}, but the config implies {shape}."
             )
-        dtype = _DTYPES.get(place.dtype)
+        dtype = place.dtype if isinstance(place, Tensor) else _DTYPES.get(place.dtype)
         if dtype is None or dtype not in dtypes:
             raise StartupError(
                 f"Tensor {name!r} is {dtype or place.dtype}, not {' or '.join(map(str, dtypes))}."
             )
+        if isinstance(place, Tensor):
+            return place
         mapping = torch.from_file(str(place.path), shared=False, size=place.end, dtype=torch.uint8)
         content = mapping[place.start :]
         if place.start % dtype.itemsize:  # early exporters did not pad the header

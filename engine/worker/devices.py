@@ -48,6 +48,7 @@ class Device(ABC):
     libraries: tuple[str, ...]  # the modules whose versions may change those bits
     kernels: Kernels
     kv_dtype: torch.dtype
+    has_adapters: bool
     overlaps = False  # whether work is only queued, so that the host can prepare the next step
 
     @abstractmethod
@@ -98,6 +99,10 @@ class Device(ABC):
         """`out = pool[:, block_ids]`. torch's threads would go on spinning beside the kernels'."""
         np.take(pool.numpy(), block_ids, axis=1, out=out.numpy(), mode="clip")
 
+    def scatter(self, pool: Tensor, block_ids: Sequence[int], blocks: Tensor) -> None:
+        """`pool[:, block_ids] = blocks`, likewise."""
+        pool.numpy()[:, block_ids] = blocks.numpy()
+
     def staging(self, size_bytes: int) -> Tensor:
         """Host memory that the device copies from and to at full speed."""
         return torch.empty(size_bytes, dtype=torch.uint8)
@@ -128,6 +133,7 @@ class Cpu(Device):
         self.name = f"cpu ({threads} threads, {arithmetic.value})"
         logger.info("Computing in %s, with %s.", arithmetic.value, arithmetic.instructions)
         self.arithmetic = arithmetic.identity
+        self.has_adapters = settings.has_adapters
         if settings.kv_cache_dtype == "int8":
             self.kv_dtype = INT8_PAIRS
         elif settings.kv_cache_dtype != "auto":
@@ -141,7 +147,7 @@ class Cpu(Device):
         from warmkv.kernels.cpu.backend import CpuKernels
         from warmkv.kernels.cpu.guard import find_fault
 
-        kernels, shapes = self.kernels, _shapes(spec, block_size)
+        kernels, shapes = self.kernels, _shapes(spec, block_size, self.has_adapters)
         if isinstance(kernels, CpuKernels) and (
             fault := find_fault(kernels, shapes, self.kv_dtype)
         ):
@@ -173,6 +179,7 @@ class Gpu(Device):
         details = f"{settings.dtype}, {settings.attention_backend} attention"
         self.name = f"{gpu} ({details}{', exact' if settings.exact else ''})"
         self.arithmetic = self.name
+        self.has_adapters = settings.has_adapters
         flash = ("flash_attn",) if settings.attention_backend == "flash-attn" else ()
         self.libraries = ("torch", "triton", *flash)
         self.kernels = kernels or _cuda_kernels(settings)
@@ -184,7 +191,7 @@ class Gpu(Device):
         from warmkv.kernels.cuda.backend import CudaKernels
         from warmkv.kernels.cuda.guard import find_fault
 
-        kernels, shapes = self.kernels, _shapes(spec, block_size)
+        kernels, shapes = self.kernels, _shapes(spec, block_size, self.has_adapters)
         if isinstance(kernels, CudaKernels) and (
             fault := find_fault(kernels, shapes, self.kv_dtype)
         ):
@@ -253,6 +260,9 @@ class Gpu(Device):
     def gather(self, out: Tensor, pool: Tensor, block_ids: Sequence[int]) -> None:
         torch.index_select(pool, 1, self.upload(np.array(block_ids, np.int64)), out=out)
 
+    def scatter(self, pool: Tensor, block_ids: Sequence[int], blocks: Tensor) -> None:
+        pool.index_copy_(1, self.upload(np.array(block_ids, np.int64)), blocks)
+
     def staging(self, size_bytes: int) -> Tensor:
         return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
 
@@ -276,11 +286,11 @@ def _graph_sizes(smallest: int, largest: int) -> list[int]:
     return [*sizes, largest]
 
 
-def _shapes(spec: ModelSpec, block_size: int) -> Shapes:
+def _shapes(spec: ModelSpec, block_size: int, has_adapters: bool) -> Shapes:
     heads = Heads(spec.query_heads, spec.kv_heads, spec.head_size)
     return Shapes(
         *(spec.hidden_size, heads, block_size, bool(spec.window), spec.qk_norm == "head"),
-        rotated=spec.rope.size,
+        rotated=None if spec.full_heads else spec.rope.size,
         soft_caps=bool(spec.attention_soft_cap or spec.logit_soft_cap),
         sinks=spec.has_sinks,
         branch_norms=spec.names.after_mlp_norm is not None,
@@ -288,6 +298,13 @@ def _shapes(spec: ModelSpec, block_size: int) -> Shapes:
         routing=Routing(spec.experts.top_k, spec.experts.renormalizes)
         if spec.experts
         else Shapes.routing,
+        has_adapters=has_adapters,
+        full_heads=spec.full_heads,
+        value_norm=spec.normalizes_values,
+        shares_kv=spec.first_sharing_layer is not None,
+        gated=spec.gates_attention,
+        recurrence=spec.recurrence,
+        scales=spec.names.gain is not None,
     )
 
 

@@ -1,32 +1,18 @@
-"""The pool's memory. A block's id is its index in the keys and the values of every layer."""
+"""The pool's memory. A block's id is its index in the keys and the values of every plane."""
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from warmkv.engine.worker.cache_format import CacheFormat, Place
 from warmkv.engine.worker.devices import Device
 from warmkv.kernels.interface import KVBlocks
 
 Bytes = NDArray[np.uint8]
-
-
-@dataclass(frozen=True)
-class CacheFormat:
-    layers: int
-    block_size: int
-    key_shape: tuple[int, ...]  # of one block in one layer
-    value_shape: tuple[int, ...]
-    dtype: torch.dtype
-
-    @property
-    def block_bytes(self) -> int:
-        elements = math.prod(self.key_shape) + math.prod(self.value_shape)
-        return self.layers * elements * self.dtype.itemsize
 
 
 class KVCache:
@@ -34,27 +20,35 @@ class KVCache:
         self.format = form
         self._device = device
         self.spare_block = blocks  # outside the pool, for rows whose KV nobody wants
+        # Tables lay a block out differently, and a layer may read what an earlier one wrote.
+        self.spare_windows = range(blocks + 1, blocks + 1 + form.window_tables)
         self.keys, self.values = (
-            device.kernels.allocate((form.layers, blocks + 1, *shape), form.dtype)
+            device.kernels.allocate((form.planes, self.spare_windows.stop, *shape), form.dtype)
             for shape in (form.key_shape, form.value_shape)
         )
-        self.layers = [
-            KVBlocks(keys, values, form.block_size)
-            for keys, values in zip(self.keys, self.values, strict=True)
-        ]
+        self.layers = [place and self._blocks_at(place) for place in form.places]
 
     def host_buffer(self, size_bytes: int) -> Bytes:
         """Memory from which `upload` is quickest."""
         return self._device.staging(size_bytes).numpy()
 
     def read(self, block_ids: Sequence[int]) -> Bytes:
-        """Copy blocks to the host in one piece: keys, then values, each `[layers, blocks, ...]`."""
+        """Copy blocks to the host in one piece: keys, then values, each `[planes, blocks, ...]`."""
         size_bytes = len(block_ids) * self.format.block_bytes
         with self._device.beside_steps():
             blocks = torch.empty(size_bytes, dtype=torch.uint8, device=self.keys.device)
-            for pool, part in self._parts(blocks):
-                self._device.gather(part, pool, block_ids)
+            self.gather(block_ids, blocks)
             return self._device.to_host(blocks).numpy()
+
+    def gather(self, block_ids: Sequence[int], blocks: Tensor) -> None:
+        """Queue a copy into bytes on the device, laid out as by `read`."""
+        for pool, part in self._parts(blocks):
+            self._device.gather(part, pool, block_ids)
+
+    def scatter(self, block_ids: Sequence[int], blocks: Tensor) -> None:
+        """The reverse."""
+        for pool, part in self._parts(blocks):
+            self._device.scatter(pool, block_ids, part)
 
     def upload(self, blocks: Bytes) -> Tensor:
         """Bring what `read` gave onto the device. Unlike `write`, this may run out of memory."""
@@ -72,10 +66,19 @@ class KVCache:
         with self._device.beside_steps():
             self.write(block_ids, blocks, first)
 
+    def _blocks_at(self, place: Place) -> KVBlocks:
+        keys, values = (
+            pool[place.plane].flatten(1).narrow(1, offset, math.prod(shape)).unflatten(1, shape)
+            for pool, offset, shape in zip(
+                (self.keys, self.values), place.offsets, place.shapes, strict=True
+            )
+        )
+        return KVBlocks(keys, values, self.format.block_size, place.table)
+
     def _parts(self, blocks: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """The pool's keys with those in `blocks`, then the values."""
         form, count = self.format, len(blocks) // self.format.block_bytes
-        keys = form.layers * count * math.prod(form.key_shape)
+        keys = form.planes * count * math.prod(form.key_shape)
         elements = blocks.view(form.dtype)
         for pool, part in ((self.keys, elements[:keys]), (self.values, elements[keys:])):
-            yield pool, part.view(form.layers, count, *pool.shape[2:])
+            yield pool, part.view(form.planes, count, *pool.shape[2:])

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import accumulate
+from itertools import accumulate, product
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ from warmkv.engine.worker.inputs import StepInputs
 from warmkv.engine.worker.kv_cache import KVCache
 from warmkv.engine.worker.logit_rules import LogitRules
 from warmkv.engine.worker.sampler import NOT_FINITE, PendingScores, Sampler
+from warmkv.engine.worker.states import RecurrentStates
+from warmkv.kernels.adapters import AdapterPool
 
 KEPT_MIXED_STEPS = 32  # shapes recur: a whole budget of prefill, or the last block of a prompt
 
@@ -37,11 +39,16 @@ class Runner:
         max_length: int,
         *,
         scores_all: bool = False,
+        adapters: AdapterPool | None = None,
+        states: RecurrentStates | None = None,
     ) -> None:
         """A step has at most `max_rows` chunks. `scores_all` gives every draw its logprob."""
         self.max_rows, self.max_length = max_rows, max_length
         self.decoder = decoder
-        self.cache = cache
+        self.cache, self.states = cache, states
+        slots = states.layers if states else {}
+        self._layers = layers = [slots.get(index, it) for index, it in enumerate(cache.layers)]
+        self.has_adapters = adapters is not None
         self.overlaps = device.overlaps
         self._kernels = kernels = decoder.kernels
         self._device = device
@@ -50,11 +57,13 @@ class Runner:
         self._mixed_sizes = device.mixed_sizes(max_tokens)
         self._inputs = StepInputs(
             device,
-            kernels.attention_planner(decoder.heads, block_size),
+            [kernels.attention_planner(heads, block_size, it) for heads, it in cache.format.kinds],
             max_tokens=max_tokens,
             max_sequences=max([max_rows, *self._mixed_sizes]),
             max_blocks=-(-max_length // block_size),
-            spare_block=cache.spare_block,
+            spare_blocks=[cache.spare_block, *cache.spare_windows],
+            max_runs=max_rows if states else 0,
+            adapters=adapters,
         )
         self._logits = torch.empty(
             max_rows, decoder.spec.vocab_size, dtype=torch.float32, device=kernels.device
@@ -62,35 +71,41 @@ class Runner:
         rules = LogitRules(device, max_rows, min(decoder.spec.vocab_size, max_length))
         self._sampler = Sampler(kernels, device, rules, max_rows, scores_all)
         self._sampled_rows: dict[str, int] = {}  # by request id, in the step last launched
-        self._decode_steps: dict[int, Callable[[], None]] = {}  # recorded, by batch size
-        self._mixed_steps: dict[int, Callable[[], None]] = {}  # recorded, by tokens
+        # Recorded, by tokens and by whether any has an adapter: the base model pays for none.
+        self._decode_steps: dict[tuple[int, bool], Callable[[], None]] = {}
+        self._mixed_steps: dict[tuple[int, bool], Callable[[], None]] = {}
         inputs = self._inputs
 
         # Nothing that is kept may refer to the runner, or only the collector could free the pool.
         @lru_cache(KEPT_MIXED_STEPS)
-        def mixed_step(tokens: int, chunks: int, longest: int, kv_only: bool) -> Callable[[], None]:
-            batch = inputs.batch(tokens, chunks, longest)
-            return kernels.prepare(partial(decoder.forward, batch, cache.layers, kv_only=kv_only))
+        def mixed_step(
+            tokens: int, chunks: int, longest: int, is_adapted: bool, kv_only: bool
+        ) -> Callable[[], None]:
+            batch = inputs.batch(tokens, chunks, longest, is_adapted)
+            return kernels.prepare(partial(decoder.forward, batch, layers, kv_only=kv_only))
 
         self._unrecorded_step = mixed_step
 
     def record_steps(self) -> None:
         """Record every size now, for a device where that is too slow to do at first use."""
         # The smaller fit in the largest's temporaries.
-        for size in reversed(self._mixed_sizes):
+        kinds = (True, False) if self.has_adapters else (False,)
+        for size, is_adapted in product(reversed(self._mixed_sizes), kinds):
             self._inputs.load([], size)
-            batch = self._inputs.batch(size, size, size)  # bounds: the attention plan has the facts
-            forward = partial(self.decoder.forward, batch, self.cache.layers)
-            self._mixed_steps[size] = self._kernels.record(forward)
-        for size in reversed(self._decode_sizes):
+            # These are bounds: the attention plan has the facts.
+            batch = self._inputs.batch(size, size, size, is_adapted)
+            forward = partial(self.decoder.forward, batch, self._layers)
+            self._mixed_steps[size, is_adapted] = self._kernels.record(forward)
+        for size, is_adapted in product(reversed(self._decode_sizes), kinds):
             self._inputs.load([], size)
-            self._decode_step(size)
+            self._decode_step(size, is_adapted)
 
     def run_unrecorded(self, plan: list[Chunk]) -> None:
         """A step's kernels, called one by one so that they can be timed, and its tokens' logits."""
         self._inputs.load(plan)
         lengths = [chunk.stop - chunk.start for chunk in plan]
-        self._unrecorded_step(sum(lengths), len(plan), max(lengths), False)()
+        is_adapted = self._inputs.is_adapted(plan)
+        self._unrecorded_step(sum(lengths), len(plan), max(lengths), is_adapted, False)()
         self._project(self.decoder.hidden[: min(sum(lengths), len(self._logits))])
 
     def launch(self, plan: list[Chunk]) -> PendingResults:
@@ -112,31 +127,31 @@ class Runner:
     def _decode(self, plan: list[Chunk]) -> PendingResults:
         size = self._decode_sizes[bisect_left(self._decode_sizes, len(plan))]
         self._load(plan, size - len(plan))
-        self._decode_step(size)()
+        self._decode_step(size, self._inputs.is_adapted(plan))()
         return self._sampler.sample(self._logits[: len(plan)], plan, self._inputs.token_ids)
 
-    def _decode_step(self, size: int) -> Callable[[], None]:
-        if size not in self._decode_steps:
-            decoder, layers, logits = self.decoder, self.cache.layers, self._logits[:size]
-            batch = self._inputs.batch(size, size, 1)
+    def _decode_step(self, size: int, is_adapted: bool) -> Callable[[], None]:
+        if (size, is_adapted) not in self._decode_steps:
+            decoder, layers, logits = self.decoder, self._layers, self._logits[:size]
+            batch = self._inputs.batch(size, size, 1, is_adapted)
 
             def step() -> None:
                 decoder.forward(batch, layers)
                 decoder.project(logits, decoder.hidden[:size])
 
-            self._decode_steps[size] = self._kernels.record(step)
-        return self._decode_steps[size]
+            self._decode_steps[size, is_adapted] = self._kernels.record(step)
+        return self._decode_steps[size, is_adapted]
 
     def _run_mixed(self, plan: list[Chunk]) -> PendingResults:
         lengths = [chunk.stop - chunk.start for chunk in plan]
-        ends = list(accumulate(lengths))
-        if size := min((it for it in self._mixed_steps if it >= ends[-1]), default=0):
+        ends, is_adapted = list(accumulate(lengths)), self._inputs.is_adapted(plan)
+        if size := min((it for it, _ in self._mixed_steps if it >= ends[-1]), default=0):
             self._load(plan, size - ends[-1])
-            self._mixed_steps[size]()
+            self._mixed_steps[size, is_adapted]()
         else:
             self._load(plan, 0)
             reads = any(it.samples or it.sequence.prompt_logprobs is not None for it in plan)
-            self._unrecorded_step(ends[-1], len(plan), max(lengths), not reads)()
+            self._unrecorded_step(ends[-1], len(plan), max(lengths), is_adapted, not reads)()
 
         hidden = self.decoder.hidden
         drawn: PendingResults = list

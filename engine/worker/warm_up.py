@@ -5,7 +5,8 @@ from array import array
 from dataclasses import replace
 
 from warmkv.engine.errors import StartupError
-from warmkv.engine.kv.block import Lease
+from warmkv.engine.kv.hybrid.lease import HybridLease
+from warmkv.engine.scheduler.adapter_slots import Slot
 from warmkv.engine.scheduler.rates import Rates
 from warmkv.engine.scheduler.request import Request, TokenLimits
 from warmkv.engine.scheduler.sampling_params import MAX_LOGPROBS, SamplingParams
@@ -30,10 +31,15 @@ class _AllowsAll:
 
 
 def warm_up(runner: Runner, *, tokens: int, sequences: int) -> None:
-    """Run one step, with the costliest sampling."""
+    """Run a step with the costliest sampling, and again with an adapter if it has room for any."""
     constraint = _AllowsAll(runner.decoder.spec.vocab_size)
     lengths = [min((tokens + index) // sequences, runner.max_length) for index in range(sequences)]
-    for result in runner.launch([_chunk(runner, it, _COSTLIEST, constraint) for it in lengths])():
+    plan = [_chunk(runner, it, _COSTLIEST, constraint) for it in lengths]
+    results = runner.launch(plan)()
+    if runner.has_adapters:
+        plan[0].sequence.adapter_slot = Slot(0)  # it is still empty, so all its ranks are 0
+        results += runner.launch(plan)()
+    for result in results:
         if result.error:
             raise StartupError(f"The model failed its warm-up. {result.error}")
 
@@ -74,10 +80,17 @@ def measure_prefill(runner: Runner) -> Rates:
 
 
 def _chunk(runner: Runner, length: int, params: SamplingParams, rule: Constraint | None) -> Chunk:
-    """All of its KV goes to the spare block."""
+    """All of its KV goes to the spare blocks, and its state to the spare slot."""
     block_size = runner.cache.format.block_size
     limits = TokenLimits(runner.decoder.spec.vocab_size, runner.max_length)
     request = Request(id="warm-up", prompt=array("i", [0]) * length, params=params)
     sequence = Sequence(request, limits, block_size, rule)
     blocks = array("i", [runner.cache.spare_block]) * -(-length // block_size)
-    return Chunk(sequence, Lease(sequence.chain, blocks), 0, length, samples=True)
+    lease = HybridLease(
+        sequence.chain,
+        blocks,
+        window_ids=array("i", runner.cache.spare_windows) * len(blocks),
+        window_stop=len(blocks),
+        slot=runner.states.spare_slot if runner.states else None,
+    )
+    return Chunk(sequence, lease, 0, length, samples=True)

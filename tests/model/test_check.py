@@ -38,7 +38,7 @@ def test_it_counts_parameters_and_cache_without_the_weights(folder, capsys, kv_c
 
 
 def test_a_refusal_names_its_cause(folder, capsys):
-    edit_config(folder, head_dim=512)
-    assert "head size is 512" in check(capsys, folder, status=1)
+    edit_config(folder, head_dim=640)
+    assert "head size is 640" in check(capsys, folder, status=1)
     edit_config(folder, model_type="mamba")
     assert "'mamba'" in check(capsys, folder, status=1)

@@ -11,7 +11,17 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tests.support.engines import build_engine, make_request, run_requests
 from tests.support.logits import load_decoder, logits_of, open_weights
-from tests.support.models import TINY, edit_config, edit_tensors, save_tiny_model
+from tests.support.models import (
+    GEMMA_4,
+    GRANITE_4_H,
+    QWEN3_5,
+    QWEN3_5_MOE,
+    QWEN3_NEXT,
+    TINY,
+    edit_config,
+    edit_tensors,
+    save_tiny_model,
+)
 
 TOKENS = torch.randint(301, (100,), generator=torch.Generator().manual_seed(0))
 TOLERANCE = 3e-4
@@ -53,6 +63,32 @@ LONG_ROPE = (
 GLM = {"head_dim": 16, "pad_token_id": 0}
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
 QWEN_MOE = {"num_experts": 35, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+
+GEMMA_4_MOE = GEMMA_4 | {
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "global_head_dim": 512,
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 24,
+}
+GEMMA_4_UNIFIED = {key: it for key, it in GEMMA_4.items() if "per_layer_input" not in key} | {
+    "model_type": "gemma4_unified_text",
+    "num_kv_shared_layers": 0,
+    "attention_k_eq_v": True,
+    "num_attention_heads": 16,
+    "num_global_key_value_heads": 1,
+    "global_head_dim": 512,
+}
+MAMBA_OPTIONS = {"mamba_n_groups": 2, "mamba_proj_bias": True, "mamba_conv_bias": False}
+
+
+def hybrid(dtype, config):
+    return config["model_type"], dtype, {key: config[key] for key in config.keys() - {"model_type"}}
+
 
 MODELS = {
     "llama 2": ("llama", torch.float16, {"num_key_value_heads": 6}),
@@ -115,6 +151,14 @@ MODELS = {
         torch.float32,
         EXPERTS | WINDOW | {"head_dim": 16, "initializer_range": 0.3},
     ),
+    "qwen3.5": hybrid(torch.bfloat16, QWEN3_5),
+    "qwen3.5 moe": hybrid(torch.float32, QWEN3_5_MOE | {"attention_bias": True}),
+    "qwen3 next": hybrid(torch.bfloat16, QWEN3_NEXT | {"norm_topk_prob": False}),
+    "granite 4 h": hybrid(torch.bfloat16, GRANITE_4_H),
+    "granite 4 h moe": hybrid(torch.float32, GRANITE_4_H | GRANITE | EXPERTS | MAMBA_OPTIONS),
+    "gemma 4": hybrid(torch.bfloat16, GEMMA_4),
+    "gemma 4 moe": hybrid(torch.float32, GEMMA_4_MOE),
+    "gemma 4 unified": hybrid(torch.float32, GEMMA_4_UNIFIED),
 }
 
 
@@ -232,6 +276,41 @@ def test_a_multimodal_checkpoint_loads_its_language_model(
     torch.manual_seed(0)
     reference = AutoModelForImageTextToText.from_config(config).eval()
     reference.save_pretrained(tmp_path, save_original_format=is_original)
+    assert_same_logits(tmp_path, reference)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "text", "vision", "leftover"),
+    [
+        (
+            "qwen3_5_moe",
+            QWEN3_5_MOE,
+            {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2},
+            "mtp.fc.weight",
+        ),
+        (
+            "gemma4",
+            GEMMA_4,
+            {"num_hidden_layers": 1, "hidden_size": 16, "position_embedding_size": 4},
+            "model.language_model.layers.3.self_attn.k_proj.weight",
+        ),
+        (
+            "gemma4_unified",
+            GEMMA_4_UNIFIED,
+            {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 4},
+            "model.vision_embedder.pos_embedding",
+        ),
+    ],
+    ids=["qwen3.5 with stacked experts", "gemma 4", "gemma 4 unified"],
+)
+def test_a_multimodal_hybrid_loads_without_the_tensors_that_text_never_meets(
+    tmp_path, model_type, text, vision, leftover
+):
+    config = AutoConfig.for_model(model_type, text_config=TINY | text, vision_config=vision)
+    torch.manual_seed(0)
+    reference = AutoModelForImageTextToText.from_config(config).eval()
+    reference.save_pretrained(tmp_path, save_original_format=False)
+    edit_tensors(tmp_path, lambda tensors: tensors.update({leftover: torch.ones(2, 2)}))
     assert_same_logits(tmp_path, reference)
 
 

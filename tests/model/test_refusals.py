@@ -7,10 +7,18 @@ import pytest
 import torch
 
 from tests.support.logits import load_decoder
-from tests.support.models import MODEL_DATA, edit_config, edit_tensors
+from tests.support.models import (
+    GEMMA_4,
+    GRANITE_4_H,
+    MODEL_DATA,
+    QWEN3_5,
+    edit_config,
+    edit_tensors,
+)
 from warmkv.engine.errors import StartupError
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
+TWO_ROPES = {"rope_parameters": None}  # in place of a Llama's one
 GPTQ = {"quant_method": "gptq", "bits": 4}
 
 
@@ -31,7 +39,20 @@ def refusal(model, **settings):
             {"model_type": "mixtral", "quantization_config": GPTQ | {"desc_act": True}},
             "activation order",
         ),
-        ({"model_type": "granitemoehybrid", "mamba_n_heads": 8}, "mamba or linear_attention"),
+        (
+            {"model_type": "granitemoehybrid", "mamba_n_heads": 8},
+            "at least one layer with attention",
+        ),
+        (GRANITE_4_H | {"time_step_limit": [0.0, 0.1]}, "time_step_limit"),
+        (QWEN3_5 | {"linear_num_value_heads": 5}, "5 value heads"),
+        (QWEN3_5 | {"attn_output_gate": False}, "attn_output_gate"),
+        (GEMMA_4 | {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        (GEMMA_4 | TWO_ROPES | {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
+        (GEMMA_4 | TWO_ROPES | {"per_layer_config": {"1": {"head_dim": 24}}}, "unlike heads"),
+        (
+            GEMMA_4 | TWO_ROPES | {"per_layer_config": {"1": {"intermediate_size": 8}}},
+            "intermediate_size",
+        ),
         ({"model_type": "mistral3", "architectures": None}, "lacks an entry: 'text_config'"),
         (
             {"model_type": "mistral3", "architectures": None, "text_config": {"model_type": "new"}},

@@ -17,20 +17,26 @@ def audit(engine: Engine, window: range | None = None) -> None:
             raise AuditError(f"request {name} runs on a lease that is not its own")
         if sequence.computed < lease.shared * block_size:
             raise AuditError(f"request {name} would write to a shared block")
-        if not sequence.computed <= sequence.planned <= len(lease.block_ids) * block_size:
+        if not sequence.computed <= sequence.planned <= lease.writable * block_size:
             raise AuditError(f"request {name} would write outside its blocks")
+        wanted, slot = sequence.request.adapter, sequence.adapter_slot
+        held = slot.adapter if slot else None
+        if (wanted and wanted.digest) != (held and held.digest):
+            raise AuditError(f"request {name} would compute with another adapter than its own")
+    if scheduler.adapters:
+        scheduler.adapters.audit(it.adapter_slot for it in scheduler.running if it.adapter_slot)
     engine.kv.audit(scheduler.running.values(), window)
 
 
 def audit_progress(engine: Engine, step: Step) -> None:
     """Check that a step with requests to serve did something.
 
-    The excuses are a request that the store is filling, and one that needs a transfer's blocks.
+    The excuses are a load, of KV or of an adapter, and a request that needs a transfer's blocks.
     """
     scheduler, kv = engine.scheduler, engine.kv
-    if step.plan or step.updates or not scheduler.sequences or scheduler.is_loading:
+    has_worked = step.plan or step.updates or step.ends_earlier
+    if has_worked or not scheduler.sequences or scheduler.is_loading:
         return
-    room = kv.available * kv.block_size
-    lacks_room = any(len(sequence.tokens) > room for sequence in scheduler.waiting)
+    lacks_room = any(kv.blocks_needed(len(it.tokens)) > kv.available for it in scheduler.waiting)
     if scheduler.running or not (kv.transfers and lacks_room):
         raise AuditError(f"{len(scheduler.sequences)} requests wait, but none is scheduled")

@@ -33,7 +33,8 @@ _MEMORY_FILES = [  # in cgroup v2 and in v1: the limit, the usage, and the field
 ]
 
 FLASH_ATTN_BLOCK_SIZE = 256  # its block size must be a multiple of this
-MAX_HEAD_SIZE = 256
+FLASH_ATTN_HEAD_SIZE = 256  # at most
+MAX_HEAD_SIZE = 512
 
 
 def resolve(
@@ -52,10 +53,13 @@ def resolve(
             f"but the model's limit is {spec.context_limit}."
         )
     for name, model in (("model", spec), ("draft model", spec.draft)):
-        if model and model.head_size > MAX_HEAD_SIZE:
-            raise StartupError(
-                f"The {name}'s head size is {model.head_size}; the limit is {MAX_HEAD_SIZE}."
-            )
+        if model and (size := max(it.heads.size for it in model.attentions)) > MAX_HEAD_SIZE:
+            raise StartupError(f"The {name}'s head size is {size}; the limit is {MAX_HEAD_SIZE}.")
+    if spec.draft and spec.draft.recurrent_layers:
+        raise StartupError(
+            "The draft model has recurrent layers, which only the served model may have. "
+            "Choose another, or none: prompts and grammars still give drafts."
+        )
     if spec.packing and settings.quantization:  # published codes keep 16-bit activations
         settings = dataclasses.replace(settings, quantization="int8")
     if device == "cuda":
@@ -117,8 +121,9 @@ def _flash_attn_obstacle(settings: EngineSettings, spec: ModelSpec) -> str | Non
         return "cannot read a 'kv_cache_dtype' of int8"
     if any(model and model.has_sinks for model in (spec, spec.draft)):
         return "has no attention sinks"
-    if spec.head_size % 8:
-        return f"needs a head size that is a multiple of 8, not {spec.head_size}"
+    for size in (it.heads.size for model in (spec, spec.draft) if model for it in model.attentions):
+        if size % 8 or size > FLASH_ATTN_HEAD_SIZE:
+            return f"needs a head size up to {FLASH_ATTN_HEAD_SIZE} in multiples of 8, not {size}"
     return None
 
 

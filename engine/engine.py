@@ -12,7 +12,7 @@ from warmkv.engine.scheduler.sequence import Chunk, ChunkResult, Fault
 
 logger = logging.getLogger(__name__)
 
-IDLE_WAIT_S = 0.005  # for the store, when nothing else can run; a new request may wait that long
+IDLE_WAIT_S = 0.005  # for a load, when nothing else can run; a new request may wait that long
 
 PendingResults = Callable[[], list[ChunkResult]]
 
@@ -39,6 +39,7 @@ class Launched(NamedTuple):
 class Step(NamedTuple):
     plan: list[Chunk]  # what this call launched
     updates: list[Update]
+    ends_earlier: bool = False  # it collected a step that was running ahead
 
 
 class Engine:
@@ -56,17 +57,18 @@ class Engine:
 
     def step(self) -> Step:
         """Launch the next step, and collect every step that is not left running ahead."""
+        updates = self.scheduler.take_adapters()
         plan = self.scheduler.schedule()
         earlier, self.in_flight = self.in_flight, None
         launched = self._launch(plan) if plan else None
-        updates = self._collect(earlier) if earlier else []
+        updates += self._collect(earlier) if earlier else []
         if launched and self._can_plan_past(launched):
             self.in_flight = launched
         elif launched:
             updates += self._collect(launched)
-        elif not earlier and self.scheduler.store and self.scheduler.is_loading:
-            self.scheduler.store.wait(IDLE_WAIT_S)
-        return Step(plan, updates)
+        elif not earlier and self.scheduler.is_loading:
+            self._wait_for_a_load()
+        return Step(plan, updates, earlier is not None)
 
     def begin_import(self, chain: TokenChain, start: int = 0) -> Lease | None:
         """The cache's `begin_import`, once it is safe, and with room left for running requests."""
@@ -74,7 +76,14 @@ class Engine:
             # A running step may still use blocks that have been released since it was planned.
             results = launched.wait()
             self.in_flight = launched._replace(wait=lambda: results)
-        return self.kv.begin_import(chain, start, keep_available=len(self.scheduler.running))
+        return self.kv.begin_import(chain, start, keep_available=self.scheduler.headroom)
+
+    def _wait_for_a_load(self) -> None:
+        adapters, store = self.scheduler.adapters, self.scheduler.store
+        if adapters and adapters.is_loading:
+            adapters.wait(IDLE_WAIT_S)
+        elif store:
+            store.wait(IDLE_WAIT_S)
 
     def _can_plan_past(self, launched: Launched) -> bool:
         return (

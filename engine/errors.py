@@ -5,6 +5,17 @@ class StartupError(ValueError):
     """The settings, the model or the machine rule out starting an engine."""
 
 
+class SwapError(ValueError):
+    """Some weights cannot take the place of those that are loaded, which therefore stay."""
+
+
+class WeightsChangedError(RuntimeError):
+    """A request is for other weights than the engine has. An HTTP client gets a 503."""
+
+    def __str__(self) -> str:
+        return "The model's weights were replaced before this answer was done. Ask again."
+
+
 class RequestError(ValueError):
     """A request cannot be served as it stands. `param` names the field at fault."""
 
@@ -15,6 +26,10 @@ class RequestError(ValueError):
 
 class ContextLengthError(RequestError):
     """A prompt, with the answer that is asked for, exceeds `max_model_len`."""
+
+
+class AdapterError(ValueError):
+    """An adapter's files cannot be served. The message names neither the adapter nor a path."""
 
 
 class OverloadedError(RuntimeError):

@@ -14,8 +14,10 @@ T = TypeVar("T")
 
 MAX_BLOCK_SIZE = 1024
 MAX_THREADS = 256
+MAX_ADAPTER_NAME_CHARS = 256
 Texts = tuple[str, ...]  # given as a list, as a JSON list, or with commas in between
 Table = dict[str, Any]  # given as a mapping, or as JSON
+Tables = list[Table]
 _TYPE_NAMES: dict[Any, str] = {
     bool: "true or false",
     int: "a whole number",
@@ -23,6 +25,7 @@ _TYPE_NAMES: dict[Any, str] = {
     str: "text",
     Texts: "a list of texts",
     Table: "a JSON object",
+    Tables: "a list",
 }
 
 
@@ -59,7 +62,7 @@ class Settings:
             value = getattr(self, declared.name)
             if value is None and declared.default is None:
                 continue
-            if (kind := required_type(declared.type)) in (Texts, Table):
+            if (kind := required_type(declared.type)) in (Texts, Table, Tables):
                 object.__setattr__(self, declared.name, value := _collection(value, kind))
             if expected := _unmet_rule(value, kind, declared.metadata):
                 raise StartupError(f"Setting {declared.name!r} must be {expected}, not {value!r}.")
@@ -72,7 +75,7 @@ def _collection(given: Any, kind: Any) -> Any:
     elif isinstance(given, str) and kind == Texts:
         given = [part.strip() for part in given.split(",") if part.strip()]
     is_texts = isinstance(given, list) and all(isinstance(it, str) for it in given)
-    return tuple(given) if is_texts else given
+    return tuple(given) if is_texts and kind == Texts else given
 
 
 def _unmet_rule(value: Any, kind: Any, bounds: Mapping[str, Any]) -> str | None:
@@ -194,6 +197,21 @@ class EngineSettings(Settings):
     draft_model: str | None = setting(
         None, "A small model with the same vocabulary, which guesses the next tokens."
     )
+    enable_lora: bool = setting(
+        False, "Make room for LoRA adapters. lora_modules and lora_dir turn it on."
+    )
+    lora_modules: Table | None = setting(  # noqa: RUF009 - a field
+        None, "Adapters by name. Each is a folder, or a Hugging Face name."
+    )
+    lora_dir: str | None = setting(
+        None, "A folder of adapters, each under its own folder's name. It may change at any time."
+    )
+    max_loras: int = setting(
+        8, "Most adapters in a replica's memory, and so in one step.", at_least=1, at_most=1024
+    )
+    max_lora_rank: int = setting(
+        64, "The greatest rank of an adapter's module.", at_least=1, at_most=512
+    )
     max_num_seqs: int | None = setting(
         None, "Most requests in one step. Default: 64 on a CPU, 256 on a GPU.", at_least=1
     )
@@ -213,9 +231,28 @@ class EngineSettings(Settings):
             raise StartupError("Set 'kv_cache_tokens' or 'kv_cache_fraction', not both.")
         if self.kv_cache_tokens and self.gpu_memory_utilization:
             raise StartupError("Set 'kv_cache_tokens' or 'gpu_memory_utilization', not both.")
-        if self.kv_store_dir is not None and (not self.kv_store_dir or "\0" in self.kv_store_dir):
+        if self.kv_store_dir is not None and not _is_path(self.kv_store_dir):
             raise StartupError(f"Setting 'kv_store_dir' must be a path, not {self.kv_store_dir!r}.")
         if self.kv_store_gb and not self.kv_store_dir:
             raise StartupError("Setting 'kv_store_gb' needs a folder: set 'kv_store_dir'.")
         if self.kv_store_dir and not self.enable_prefix_caching:
             raise StartupError("Setting 'kv_store_dir' needs 'enable_prefix_caching'.")
+        if self.lora_dir is not None and not _is_path(self.lora_dir):
+            raise StartupError(f"Setting 'lora_dir' must be a path, not {self.lora_dir!r}.")
+        for name, source in (self.lora_modules or {}).items():
+            if not (isinstance(name, str) and is_adapter_name(name) and _is_path(source)):
+                raise StartupError(
+                    f"Setting 'lora_modules' must map names to folders, not {name!r} to {source!r}."
+                )
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.enable_lora or self.lora_modules or self.lora_dir)
+
+
+def is_adapter_name(name: str) -> bool:
+    return 0 < len(name) <= MAX_ADAPTER_NAME_CHARS and name.isprintable()
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str) and bool(value) and "\0" not in value

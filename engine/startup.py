@@ -9,16 +9,20 @@ from importlib import import_module
 import torch
 from xxhash import xxh3_64_hexdigest
 
+from warmkv.engine.adapters.loader import AdapterLoader
 from warmkv.engine.defaults import available_cores, context_length, resolve
 from warmkv.engine.engine import Engine
 from warmkv.engine.errors import StartupError
 from warmkv.engine.kv.eviction import eviction_policy
 from warmkv.engine.kv.fingerprint import Fingerprint, kernel_version
+from warmkv.engine.kv.hybrid.layout import HybridLayout
+from warmkv.engine.kv.hybrid.manager import HybridCacheManager
 from warmkv.engine.kv.manager import KVCacheManager
 from warmkv.engine.models.decoder import Decoder
-from warmkv.engine.models.layers import rotation_table
 from warmkv.engine.models.loader import CheckpointWeights, WeightSource, on_all_cores
+from warmkv.engine.models.parts import rotation_table
 from warmkv.engine.models.spec import ModelSpec
+from warmkv.engine.scheduler.adapter_slots import AdapterSlots
 from warmkv.engine.scheduler.request import TokenLimits
 from warmkv.engine.scheduler.reuse_tracker import ReuseTracker
 from warmkv.engine.scheduler.scheduler import Scheduler
@@ -27,9 +31,13 @@ from warmkv.engine.speculation.draft import MAX_DRAFT_TOKENS
 from warmkv.engine.speculation.startup import build_speculator
 from warmkv.engine.store.disk import DiskStore
 from warmkv.engine.store.startup import open_store
+from warmkv.engine.swap import Weights
+from warmkv.engine.worker.cache_format import cache_format
 from warmkv.engine.worker.devices import Cpu, CpuArithmeticError, Device, Gpu
-from warmkv.engine.worker.kv_cache import CacheFormat, KVCache
+from warmkv.engine.worker.kv_cache import KVCache
+from warmkv.engine.worker.memory import divide_memory
 from warmkv.engine.worker.runner import Runner
+from warmkv.engine.worker.states import RecurrentStates, StateFormat
 from warmkv.engine.worker.warm_up import run_typical_steps, warm_up
 from warmkv.kernels.interface import Kernels
 
@@ -43,6 +51,7 @@ class LoadedEngine:
     device: Device
     settings: EngineSettings
     spec: ModelSpec
+    weights: Weights
     store: DiskStore | None = None
 
     @cached_property
@@ -53,7 +62,7 @@ class LoadedEngine:
         tables = (rotation_table(rope, 4096) for rope in ropes)
         return Fingerprint(
             model=self.spec,
-            weights=self.spec.checkpoint.weights_version(),
+            weights=self.weights.first_version,
             quantization=self.settings.quantization,
             kv_format=repr(self.cache.format),
             arithmetic=self.device.arithmetic,
@@ -98,8 +107,12 @@ def _load_on_device(
             "Lower kv_cache_fraction, max_num_batched_tokens or max_num_seqs, "
             "or use quantized weights (quantization: int8)."
         ) from error
-    name, tokens = spec.checkpoint.name, loaded.engine.kv.num_tokens
-    logger.info("Loaded %s on %s, with a KV pool of %d tokens.", name, device.name, tokens)
+    name, kv = spec.checkpoint.name, loaded.engine.kv
+    logger.info(
+        "Loaded %s on %s, with a KV pool of %d tokens.", name, device.name, kv.longest_sequence
+    )
+    if isinstance(kv, HybridCacheManager) and kv.layout.state:
+        _report_snapshots(kv, loaded.engine.scheduler.max_sequences)
     return loaded
 
 
@@ -120,29 +133,41 @@ def _load(
             weights = CheckpointWeights(spec.draft, settings)
             decoders.append(Decoder(spec.draft, weights, device.kernels, step_tokens, longest))
     device.check_kernels(spec, block_size)
-    forms = [_cache_format(decoder, device, block_size) for decoder in decoders]
+    loader = AdapterLoader(settings, spec, device) if settings.has_adapters else None
+    form = cache_format(spec, device, block_size)
+    # A draft model shares the ids of the target's first table, so it keeps all its KV.
+    draft_forms = [cache_format(it.spec, device, block_size, slides=False) for it in decoders[1:]]
+    state = StateFormat.of(spec, device, MAX_DRAFT_TOKENS if settings.enable_speculation else 0)
 
-    def make_runners(blocks: int, length: int) -> list[Runner]:
+    def make_runners(blocks: int, slots: int, length: int) -> list[Runner]:
         """The target's, then any draft model's."""
-        return [
-            Runner(
-                *(decoder, KVCache(form, blocks, device), device, rows),
-                min(length, decoder.spec.context_limit),
-                scores_all=decoder is not decoders[0],
-            )
-            for decoder, form in zip(decoders, forms, strict=True)
-        ]
+        cache, adapters = KVCache(form, blocks, device), loader.pool if loader else None
+        states = RecurrentStates(state, slots, cache, device) if state else None
+        made = [Runner(decoders[0], cache, device, rows, length, adapters=adapters, states=states)]
+        for decoder, its_form in zip(decoders[1:], draft_forms, strict=True):
+            cache, limit = KVCache(its_form, blocks, device), decoder.spec.context_limit
+            made.append(Runner(decoder, cache, device, rows, min(length, limit), scores_all=True))
+        return made
 
     def run_largest_step() -> list[Runner]:
-        for trial in (trials := make_runners(0, longest)):
+        for trial in (trials := make_runners(0, 0, longest)):
             device.tune(partial(run_typical_steps, trial))
             warm_up(trial, tokens=step_tokens, sequences=rows)
         return trials
 
-    block_bytes = sum(form.block_bytes for form in forms)
-    blocks = _pool_blocks(settings, block_bytes, device.free_bytes(run_largest_step), device)
-    longest = context_length(settings, spec, blocks * block_size)
-    runners = make_runners(blocks, longest)
+    free_bytes = device.free_bytes(run_largest_step)
+    blocks, sequences = divide_memory(
+        settings, device, free_bytes, [form, *draft_forms], state, sequences
+    )
+    layout = HybridLayout.of(
+        block_size,
+        window_tables=form.window_tables,
+        window_tokens=form.kinds[-1].window or 0,
+        state_blocks=state.snapshot_blocks(form) if state else 0,
+    )
+    fitting = layout.longest_sequence(blocks) * block_size
+    longest = min(context_length(settings, spec, fitting), longest)
+    runners = make_runners(blocks, sequences, longest)
     for runner in runners:
         if device.overlaps:
             runner.record_steps()  # a capture would wait for the step in flight
@@ -150,10 +175,7 @@ def _load(
             warm_up(runner, tokens=step_tokens, sequences=rows)
         for tokens in (min(2, step_tokens), 1):  # both kinds of step, so no user waits for a JIT
             warm_up(runner, tokens=tokens, sequences=1)
-    eviction = eviction_policy(settings.eviction, time.monotonic)
-    kv = KVCacheManager(
-        blocks, block_size, caching=settings.enable_prefix_caching, eviction=eviction
-    )
+    kv = _cache_manager(settings, blocks, layout, runners[0].states)
     scheduler = Scheduler(
         kv,
         TokenLimits(spec.vocab_size, longest, spec.end_tokens),
@@ -161,33 +183,30 @@ def _load(
         max_step_tokens=step_tokens,
         speculator=build_speculator(kv, *runners) if settings.enable_speculation else None,
         reuse=ReuseTracker(kv, time.monotonic),
+        adapters=AdapterSlots(settings.max_loras, loader.load, time.monotonic) if loader else None,
     )
-    loaded = LoadedEngine(Engine(scheduler, runners[0]), runners[0].cache, device, settings, spec)
+    engine, swappable = Engine(scheduler, runners[0]), Weights(decoders[0], scheduler, settings)
+    loaded = LoadedEngine(engine, runners[0].cache, device, settings, spec, swappable)
     if settings.kv_store_dir:
         loaded.store = scheduler.store = open_store(settings, loaded.fingerprint, kv, runners[0])
     return loaded
 
 
-def _cache_format(decoder: Decoder, device: Device, block_size: int) -> CacheFormat:
-    shapes = device.kernels.block_shapes(decoder.heads, block_size, device.kv_dtype)
-    return CacheFormat(decoder.spec.layers, block_size, *shapes, device.kv_dtype)
-
-
-def _pool_blocks(
-    settings: EngineSettings, block_bytes: int, free_bytes: int, device: Device
-) -> int:
+def _cache_manager(
+    settings: EngineSettings, blocks: int, layout: HybridLayout, states: RecurrentStates | None
+) -> KVCacheManager:
     assert settings.block_size
-    if settings.gpu_memory_utilization and settings.device == "cuda":
-        spared_bytes = (1 - settings.gpu_memory_utilization) * device.total_bytes()
-        return max(int(free_bytes - spared_bytes), 0) // block_bytes
-    if settings.kv_cache_tokens is None:
-        assert settings.kv_cache_fraction
-        return int(free_bytes * settings.kv_cache_fraction) // block_bytes
-    blocks = settings.kv_cache_tokens // settings.block_size
-    if blocks * block_bytes > free_bytes:
-        raise StartupError(
-            f"A KV pool of {settings.kv_cache_tokens} tokens needs "
-            f"{blocks * block_bytes / 2**30:.1f} GiB, but {free_bytes / 2**30:.1f} GiB are "
-            f"free. Set kv_cache_tokens under {free_bytes // block_bytes * settings.block_size}."
-        )
-    return blocks
+    size, caching = settings.block_size, settings.enable_prefix_caching
+    eviction = eviction_policy(settings.eviction, time.monotonic)
+    if layout.window_tables or layout.state:
+        return HybridCacheManager(blocks, size, layout, states, caching=caching, eviction=eviction)
+    return KVCacheManager(blocks, size, caching=caching, eviction=eviction)
+
+
+def _report_snapshots(kv: HybridCacheManager, slots: int) -> None:
+    tokens = kv.layout.state * kv.block_size
+    logger.info(
+        "Up to %d requests run at once. A snapshot takes the room of %d tokens.", slots, tokens
+    )
+    if kv.caching and 2 * tokens > kv.num_tokens:
+        logger.warning("The KV pool has no room for two snapshots, so few prompts will hit.")

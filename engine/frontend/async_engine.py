@@ -8,18 +8,19 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import dataclass, field
 
 from warmkv.engine.engine import Engine
-from warmkv.engine.errors import OverloadedError, WithdrawnError
+from warmkv.engine.errors import OverloadedError, WeightsChangedError, WithdrawnError
 from warmkv.engine.frontend.grammar import GrammarCompiler
 from warmkv.engine.frontend.step_loop import EngineLoop
 from warmkv.engine.frontend.tenant_threads import TenantThreads
 from warmkv.engine.frontend.token_rules import constraint_of
 from warmkv.engine.kv.namespace import tenant_of
-from warmkv.engine.scheduler.request import Request, Update
+from warmkv.engine.scheduler.request import Origin, Request, Update
 from warmkv.engine.scheduler.scheduler import Scheduler
 from warmkv.engine.scheduler.sequence import Chunk
 
 HOLD_SHARE = 0.95  # of the interval; the timer and the way to the client take the rest
 FORGETTING_SHARE = 0.25  # of the time, at most: it visits the whole pool, between two steps
+DRAIN_POLL_S = 0.01
 
 
 @dataclass(slots=True)
@@ -27,6 +28,7 @@ class _Stream:
     reader: str
     held: list[Update] = field(default_factory=list)  # at most the request's answer
     error: Exception | None = None
+    started_at: float | None = None  # its first step, by `time.monotonic`
     is_due: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -42,15 +44,18 @@ class AsyncEngine:
         engine: Engine,
         grammars: GrammarCompiler,
         *,
+        first_weights: str = "",
         interval_s: float = 0.0,
         queue_timeout_s: float | None = None,
         on_add: Callable[[str], None] = lambda request_id: None,
         on_step: Callable[[list[Chunk], float], None] = lambda plan, seconds: None,
     ) -> None:
+        """`first_weights` is the version of those that were loaded at start."""
+        self._first_weights = first_weights
         self._grammars, self._threads = grammars, TenantThreads()
         self._limits = engine.scheduler.limits
         self._resetting = asyncio.Lock()
-        self._hold_s, self._queue_timeout_s = HOLD_SHARE * interval_s, queue_timeout_s
+        self.set_times(interval_s, queue_timeout_s)
         self._on_add = on_add
         self._events = asyncio.get_running_loop()
         self._streams: dict[str, _Stream] = {}
@@ -58,14 +63,22 @@ class AsyncEngine:
         self._steps: deque[list[Update]] = deque()
         self._timer_is_set = False
         self._stepped_at = time.monotonic()
-        self.loop = EngineLoop(engine, self._deliver, self._on_failure, on_step)
+        self.loop = EngineLoop(engine, self._deliver, self._on_failure, on_step, self._on_start)
+
+    def set_times(self, interval_s: float, queue_timeout_s: float | None) -> None:
+        self._hold_s, self._queue_timeout_s = HOLD_SHARE * interval_s, queue_timeout_s
 
     async def stream(self, request: Request, reader: str = "") -> AsyncGenerator[list[Update]]:
         """Yield the request's updates, one or more at a time. Closing the stream aborts it."""
         stream = self._streams[request.id] = _Stream(reader)
+        arrived_at = request.arrived_at or time.monotonic()
         try:
             await self._add(request)
             await self._wait_in_queue(request, stream)
+            if stream.held:
+                now, weights = time.monotonic(), request.weights or self._first_weights
+                started_at = max(stream.started_at or now, arrived_at)
+                stream.held[0].origin = Origin(weights, started_at - arrived_at, now - started_at)
             while await stream.is_due.wait() and not stream.error:
                 stream.is_due.clear()
                 updates, stream.held = stream.held, []
@@ -97,6 +110,23 @@ class AsyncEngine:
             await asyncio.sleep((time.monotonic() - started) * (1 / FORGETTING_SHARE - 1))
         return is_whole
 
+    async def change_weights(self, commit: Callable[[], list[str]], drain_s: float) -> int:
+        """Run `commit` once the started requests have ended, or have had `drain_s` to.
+
+        The rest are refused at once. Add no new one meanwhile. Returns how many were cut short.
+        """
+
+        def select(engine: Engine) -> list[str]:
+            requests = [it.request for it in engine.scheduler.sequences.values()]
+            return [it.id for it in requests if may_refuse(engine.scheduler, it)]
+
+        deadline = time.monotonic() + drain_s
+        self._fail(refused := await self.loop.run(select), WeightsChangedError())
+        while time.monotonic() < deadline and await self.loop.run(lambda it: it.has_work):
+            await asyncio.sleep(DRAIN_POLL_S)
+        self._fail(aborted := await self.loop.run(lambda _: commit()), WeightsChangedError())
+        return len(set(aborted) - set(refused))
+
     def abandon(self, reader: str | None, error: Exception) -> None:
         """End the streams of a reader that has gone, or of all, so none is computed in vain."""
         self._fail([key for key, it in self._streams.items() if reader in (None, it.reader)], error)
@@ -122,6 +152,11 @@ class AsyncEngine:
                 return
             if await self.loop.run(lambda engine: may_refuse(engine.scheduler, request)):
                 raise OverloadedError(f"The request waited {self._queue_timeout_s:g} s in vain.")
+
+    def _on_start(self, request_id: str, started_at: float) -> None:
+        """On the step loop's thread."""
+        if stream := self._streams.get(request_id):
+            stream.started_at = started_at
 
     def _deliver(self, updates: list[Update]) -> None:
         """On the step loop's thread."""

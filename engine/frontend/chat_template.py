@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import json
 from array import array
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -133,10 +134,38 @@ class ChatTemplate:
                 "messages",
             )
 
-    def encode(self, prompt: str, *, add_special_tokens: bool, limit: int) -> array[int]:
+    def encode(
+        self, prompt: str, *, add_special_tokens: bool, limit: int, namespace: str | None = None
+    ) -> array[int]:
         return self._tokenizer.encode(
-            prompt, add_special_tokens=add_special_tokens, limit=limit, escaped_by=self._controls
+            prompt,
+            add_special_tokens=add_special_tokens,
+            limit=limit,
+            escaped_by=self._controls,
+            namespace=namespace,
         )
+
+    def stable_tokens(
+        self, prompt: str, tokens: Sequence[int], messages: Sequence[Message], **options: Any
+    ) -> int | None:
+        """How many of a prompt's `tokens` stay once it is answered and the user speaks again.
+
+        Many templates then drop reasoning. `prompt` is what `render` made of the other arguments.
+        """
+        answer = [] if messages and messages[-1].get("role") == "assistant" else [_ANSWER]
+        try:
+            later = self.render([*messages, *answer, _USER], **options)
+        except RequestError:
+            return None
+        common = bisect_left(
+            range(len(prompt)), True, key=lambda at: not later.startswith(prompt[: at + 1])
+        )
+        rewritten = len(self.readable(prompt[common:]).encode(errors="replace"))
+        stable, spellings = len(tokens), self._tokenizer.token_bytes
+        while stable and rewritten >= 0:  # one more, which may merge with what then follows it
+            stable -= 1
+            rewritten -= len(spellings[tokens[stable]])
+        return stable
 
     def readable(self, prompt: str) -> str:
         return self._controls.unescape(prompt)

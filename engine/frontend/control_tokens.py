@@ -14,7 +14,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 # Looking each match up is quicker than a pattern of a thousand tokens.
-_BRACKETED = r"<[^<>\[\]]{1,64}>|\[[^<>\[\]]{1,64}\]"
+BRACKETED = r"<[^<>\[\]]{1,64}>|\[[^<>\[\]]{1,64}\]"
 
 
 class ControlTokens:
@@ -23,9 +23,9 @@ class ControlTokens:
         self._mark = secrets.token_hex(12)
         secret = secrets.token_hex(12)
         self._names = {it: f"<{secret}{n}>" for n, it in enumerate(spellings) if len(it) > 1}
-        others = [it for it in self._names if not re.fullmatch(_BRACKETED, it)]
+        others = [it for it in self._names if not re.fullmatch(BRACKETED, it)]
         patterns = map(re.escape, sorted(others, key=len, reverse=True))
-        self._candidates = re.compile("|".join([*patterns, _BRACKETED]))
+        self._candidates = re.compile("|".join([*patterns, BRACKETED]))
 
     def escape(self, text: str) -> str:
         return self._candidates.sub(

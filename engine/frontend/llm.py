@@ -5,16 +5,20 @@ from __future__ import annotations
 import os
 import weakref
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple, cast
 
+from torch import Tensor
 from tqdm.auto import tqdm
 
+from warmkv.engine.adapters.catalog import AdapterCatalog
 from warmkv.engine.errors import RequestError
 from warmkv.engine.frontend.answer import Answer, Piece
 from warmkv.engine.frontend.chat_template import ChatTemplate, Message
+from warmkv.engine.frontend.lora_request import Loras, choose_adapters
 from warmkv.engine.frontend.object_shapes import Schema
 from warmkv.engine.frontend.outputs import (
     CompletionOutput,
@@ -27,15 +31,18 @@ from warmkv.engine.frontend.reply_grammar import Reply, compile_reply
 from warmkv.engine.frontend.requests import (
     choice_requests,
     sampling_defaults,
+    takes_snapshots,
     token_array,
     token_rules,
 )
 from warmkv.engine.frontend.schema_check import schema_violation
 from warmkv.engine.frontend.score_cache import ScoreCache, Scoring
+from warmkv.engine.frontend.system_fingerprint import system_fingerprint
 from warmkv.engine.frontend.token_rules import constraint_of
 from warmkv.engine.frontend.tokenizer import Tokenizer
-from warmkv.engine.models.config import read_spec
-from warmkv.engine.scheduler.request import Request, Update
+from warmkv.engine.kv.namespace import cache_namespace
+from warmkv.engine.models.config import find_successor, read_spec
+from warmkv.engine.scheduler.request import Adapter, Request, Update
 from warmkv.engine.scheduler.sampling_params import SamplingParams
 from warmkv.engine.settings import EngineSettings
 from warmkv.engine.startup import load_engine
@@ -48,6 +55,7 @@ class _Encoded(NamedTuple):
     text: str | None
     tokens: array[int]
     thinking: Thinking = "never"
+    stable_tokens: int | None = None
 
 
 @dataclass
@@ -66,17 +74,21 @@ class LLM:
     """
 
     def __init__(self, model: str = EngineSettings.model, **settings: Any) -> None:
-        if isinstance(folder := settings.get("kv_store_dir"), os.PathLike):
-            settings["kv_store_dir"] = os.fspath(folder)
-        parsed = EngineSettings.parse({"model": str(model), **settings})
+        parsed = EngineSettings.parse({"model": str(model), **_with_plain_paths(settings)})
         spec = read_spec(parsed)
+        self._adapters = AdapterCatalog(parsed, spec)
+        self._adapters.check()
         self._tokenizer = Tokenizer(spec)
         self._template = ChatTemplate(self._tokenizer, parsed)
         self._default_params = SamplingParams(**sampling_defaults(spec))
+        self._takes_snapshots = takes_snapshots(parsed, spec)
         loaded = load_engine(parsed, spec)
         if loaded.store:
             weakref.finalize(self, loaded.store.flush_and_close)  # also as the program ends
-        self._engine = loaded.engine
+        self._engine, self._weights = loaded.engine, loaded.weights
+        self._find_successor = partial(find_successor, spec, max_length=parsed.max_model_len)
+        # Now, since a training loop may overwrite the folder.
+        self._fingerprint = system_fingerprint(self._weights.version)
         self._limits = self._engine.scheduler.limits
         self._request_ids = count()
         self._scores = ScoreCache() if parsed.enable_prefix_caching else None
@@ -87,11 +99,13 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Loras = None,
     ) -> list[RequestOutput]:
         """Continue each prompt. Results come in the order of the prompts."""
         is_one = isinstance(prompts, str | Mapping) or any(type(p) is int for p in prompts[:1])
         listed = cast("Sequence[Prompt]", [prompts] if is_one else prompts)
-        return self._complete([self._read(prompt) for prompt in listed], sampling_params, use_tqdm)
+        encoded = [self._read(prompt) for prompt in listed]
+        return self._complete(encoded, sampling_params, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -103,6 +117,7 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora_request: Loras = None,
     ) -> list[RequestOutput]:
         """Answer one conversation in OpenAI's format, or each of a list of them."""
         is_one = any(isinstance(first, Mapping) for first in messages[:1])
@@ -118,10 +133,38 @@ class LLM:
                 variables=chat_template_kwargs,
             )
             template, limit = self._template, self._limits.max_model_len
-            tokens = template.encode(text, add_special_tokens=False, limit=limit)
+            namespace = "" if self._engine.kv.caching else None
+            tokens = template.encode(
+                text, add_special_tokens=False, limit=limit, namespace=namespace
+            )
             thinking = template.thinking(text, continues=continue_final_message)
-            prompts.append(_Encoded(template.readable(text), tokens, thinking))
-        return self._complete(prompts, sampling_params, use_tqdm)
+            stable = None
+            if self._takes_snapshots:
+                options = {"tools": tools, "variables": chat_template_kwargs}
+                stable = template.stable_tokens(text, tokens, conversation, **options)
+            prompts.append(_Encoded(template.readable(text), tokens, thinking, stable))
+        return self._complete(prompts, sampling_params, lora_request, use_tqdm)
+
+    def update_weights(
+        self,
+        weights: str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]],
+        revision: str | None = None,
+    ) -> str:
+        """Swap in a folder's or a hub model's weights, or tensors under a checkpoint's names.
+
+        Returns their `system_fingerprint`. After a `ValueError` the old weights are unchanged.
+        """
+        if isinstance(weights, str | os.PathLike):
+            staged = self._weights.stage(self._find_successor(os.fspath(weights), revision))
+        else:
+            staged = self._weights.stage(dict(weights))
+        self._fingerprint = system_fingerprint(staged.version)
+        try:
+            self._weights.commit(staged)
+        except KeyboardInterrupt:
+            self._weights.commit(staged)  # or the next answers would come from half of each
+            raise
+        return self._fingerprint
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loads it."""
@@ -139,7 +182,7 @@ class LLM:
         return _Encoded(None, token_array(prompt))
 
     def _complete(
-        self, prompts: list[_Encoded], params: Params, use_tqdm: bool
+        self, prompts: list[_Encoded], params: Params, loras: Loras, use_tqdm: bool
     ) -> list[RequestOutput]:
         if not isinstance(params, Sequence):
             params = [params or self._default_params] * len(prompts)
@@ -148,11 +191,14 @@ class LLM:
                 f"There are {len(params)} sampling_params for {len(prompts)} prompts."
             )
         ids = [str(next(self._request_ids)) for _ in prompts]
-        groups = [self._choices(*parts) for parts in zip(ids, prompts, params, strict=True)]
+        adapters = choose_adapters(self._adapters, loras, len(prompts))
+        groups = [self._choices(*it) for it in zip(ids, prompts, params, adapters, strict=True)]
         self._run([choice for group in groups for choice in group], use_tqdm)
         return [self._output(*parts) for parts in zip(ids, prompts, groups, strict=True)]
 
-    def _choices(self, request_id: str, prompt: _Encoded, params: SamplingParams) -> list[_Choice]:
+    def _choices(
+        self, request_id: str, prompt: _Encoded, params: SamplingParams, adapter: Adapter | None
+    ) -> list[_Choice]:
         tokenizer, thoughts, grammar = self._tokenizer, self._template.thoughts, None
         if params.structured_outputs:
             if params.min_tokens:  # a grammar may allow nothing but the end
@@ -162,10 +208,13 @@ class LLM:
         request = Request(
             id=request_id,
             prompt=prompt.tokens,
+            stable_tokens=prompt.stable_tokens,
             params=params,
+            namespace=cache_namespace("", None, adapter.digest if adapter else None),
+            adapter=adapter,
             grammar=grammar.source if grammar else None,
             rules=token_rules(tokenizer, params, prompt.thinking, thoughts),
-        )
+        ).pinned(self._engine.scheduler.weights)
         self._limits.check(request)
         unchecked = grammar.unchecked if grammar else None
         return [
@@ -237,4 +286,11 @@ class LLM:
             ),
             outputs=[self._completion(index, choice) for index, choice in enumerate(group)],
             num_cached_tokens=min(choice.answer.cached_tokens for choice in group),
+            system_fingerprint=self._fingerprint,
         )
+
+
+def _with_plain_paths(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_plain_paths(it) for key, it in value.items()}
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -34,6 +34,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int
     finished: bool = True
+    system_fingerprint: str = ""  # names the weights that computed it
 
 
 def completion_output(

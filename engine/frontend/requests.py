@@ -17,6 +17,7 @@ from warmkv.engine.models.checkpoint import read_json
 from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.scheduler.request import Request, ThinkingBudget, TokenRules
 from warmkv.engine.scheduler.sampling_params import SamplingParams
+from warmkv.engine.settings import EngineSettings
 
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
@@ -26,11 +27,19 @@ def sampling_defaults(spec: ModelSpec) -> dict[str, Any]:
     path = spec.checkpoint.folder() / "generation_config.json"
     config = read_json(path) if path.exists() else {}
     defaults = {name: config[name] for name in _MODEL_DEFAULTS if config.get(name) is not None}
+    if isinstance(suppressed := config.get("suppress_tokens"), list):  # Gemma 4 12B needs them
+        known = range(spec.vocab_size)
+        defaults["logit_bias"] = {it: -100 for it in suppressed if type(it) is int and it in known}
     try:
         SamplingParams(**defaults)
     except RequestError as error:
         raise StartupError(f"In {path}: {error}") from error
     return defaults
+
+
+def takes_snapshots(settings: EngineSettings, spec: ModelSpec) -> bool:
+    """Whether an engine has a use for a request's `stable_tokens`."""
+    return settings.enable_prefix_caching and bool(spec.recurrent_layers or spec.windowed_layers)
 
 
 def token_array(tokens: Iterable[int]) -> array[int]:

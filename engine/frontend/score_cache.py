@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from warmkv.engine.errors import WeightsChangedError
 from warmkv.engine.kv.namespace import tenant_of
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.scheduler.request import Request, TokenLogprobs, Update
@@ -31,6 +32,7 @@ class Scoring:
         self.source = source
         self.size = len(request.prompt) * (1 + (request.params.prompt_logprobs or 0))
         self.scores: list[TokenLogprobs] = []
+        self.weights = ""  # the version that gave them, if an engine has said so
         self.ended = Future[None]()
         self.ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
 
@@ -40,7 +42,7 @@ class Scoring:
             length = min(len(self.prompt), len(source.prompt))
             differs = np.not_equal(self.prompt[:length], source.prompt[:length])
             shared = int(differs.argmax()) if differs.any() else length
-            self.scores = source.scores[: max(shared - 1, 0)]
+            self.scores, self.weights = source.scores[: max(shared - 1, 0)], source.weights
         return replace(request, known_scores=len(self.scores))
 
 
@@ -70,6 +72,13 @@ class ScoreCache:
         """Completes the prompt logprobs in the request's `first` update. It acts only once."""
         if scoring.ended.done():
             return
+        if first and first.origin:
+            # Replicas differ if their folder was overwritten between their starts.
+            if scoring.scores and scoring.weights != first.origin.weights:
+                for stale in [it for it in self._finished if it.weights == scoring.weights]:
+                    self._drop(stale)
+                raise WeightsChangedError
+            scoring.weights = first.origin.weights
         self._unfinished.discard(scoring)
         scoring.source = None
         scores = scoring.scores + (first.prompt_logprobs or [] if first else [])

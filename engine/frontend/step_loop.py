@@ -30,7 +30,8 @@ class EngineLoop:
     """Steps while there is work, and audits the pool when idle and now and then under load.
 
     `deliver` receives each step's updates, and `observe` the chunks that it finished and its
-    seconds. Both run on the loop's thread. `on_failure` receives the reason for the loop's end,
+    seconds. Before both, `on_start` receives each request whose first step this was, and when that
+    began. These run on the loop's thread. `on_failure` receives the reason for the loop's end,
     once, on any thread. None of them may block.
     """
 
@@ -40,11 +41,13 @@ class EngineLoop:
         deliver: Callable[[list[Update]], None],
         on_failure: Callable[[EngineFailedError], None],
         observe: Callable[[list[Chunk], float], None] = lambda plan, seconds: None,
+        on_start: Callable[[str, float], None] = lambda request_id, started_at: None,
     ) -> None:
         self._engine = engine
         self._deliver = deliver
         self._on_failure = on_failure
         self._observe = observe
+        self._on_start = on_start
         # A request or a transfer has only a few calls here at a time, which bounds its length.
         self._calls = queue.SimpleQueue[tuple[Callable[[Engine], Any], Future[Any]]]()
         self._ending = threading.Lock()  # no call joins the queue once the loop has ended
@@ -106,6 +109,9 @@ class EngineLoop:
         started, earlier = time.monotonic(), self._engine.in_flight
         self._busy_since = self._busy_since or started
         step = self._engine.step()
+        for chunk in step.plan:
+            if chunk.starts_sequence:
+                self._on_start(chunk.sequence.request.id, started)
         if step.updates:
             self._deliver(step.updates)
         finished = (earlier.plan if earlier else []) + ([] if self._engine.in_flight else step.plan)

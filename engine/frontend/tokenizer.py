@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from array import array
 from collections.abc import Iterable
+from functools import partial
 
 from transformers import AutoTokenizer
 
@@ -12,6 +13,7 @@ from warmkv.engine.errors import ContextLengthError, RequestError, StartupError
 from warmkv.engine.frontend.control_tokens import ControlTokens
 from warmkv.engine.frontend.grammar import GrammarCompiler
 from warmkv.engine.frontend.reply_formats import VISIBLE_MARKERS
+from warmkv.engine.frontend.token_cache import Scope, TokenCache
 from warmkv.engine.models.checkpoint import read_json
 from warmkv.engine.models.spec import ModelSpec
 
@@ -39,6 +41,7 @@ class Tokenizer:
         self._encoder = self.pretrained.backend_tokenizer
         self._encoder.no_truncation()
         self._encoder.no_padding()
+        self.cache = TokenCache(self._encoder)
 
         # Both tables are indexed by token. Rows that only pad a model's vocabulary spell nothing.
         vocabulary, added = self.grammars.vocabulary, self.pretrained.added_tokens_decoder
@@ -67,8 +70,14 @@ class Tokenizer:
         add_special_tokens: bool,
         limit: int,
         escaped_by: ControlTokens | None = None,
+        namespace: str | None = None,
     ) -> array[int]:
-        """Refuses a text of far more than `limit` tokens from its beginning alone."""
+        """Refuses a text of far more than `limit` tokens from its beginning alone.
+
+        With a `namespace`, a beginning that was seen there lately is not tokenized again.
+        """
+        if escaped_by and not escaped_by.is_escaped(text):
+            escaped_by = None
         length = (limit + _CUT_SLACK_TOKENS) * _CHARS_PER_TOKEN
         while length < len(text):
             if len(self._encode(text[:length], False, escaped_by)) > limit + _CUT_SLACK_TOKENS:
@@ -78,7 +87,11 @@ class Tokenizer:
                     "prompt",
                 )
             length *= 2
-        return array("i", self._encode(text, add_special_tokens, escaped_by))
+        encode = partial(self._encode, escaped_by=escaped_by)
+        if namespace is None:
+            return array("i", encode(text, add_special_tokens))
+        scope = Scope(namespace, is_escaped=escaped_by is not None)
+        return self.cache.encode(text, add_special_tokens, encode, scope)
 
     def beginning(self, text: str, limit: int) -> array[int]:
         """At most `limit` tokens of a text that may be cut short."""
@@ -123,7 +136,7 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError("The prompt has half of a surrogate pair.", "prompt") from error
-        if escaped_by and escaped_by.is_escaped(text):
+        if escaped_by:
             return escaped_by.encode(text, add_special_tokens)
         # Unlike `encode`, the batch methods release the GIL.
         [encoding] = self._encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)

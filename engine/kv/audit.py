@@ -15,11 +15,16 @@ from warmkv.engine.kv.block import Block, Lease
 from warmkv.engine.kv.block_pool import BlockPool
 
 
-def audit_pool(pool: BlockPool, leases: list[Lease], window: range | None) -> None:
+def audit_pool(
+    pool: BlockPool, leases: list[Lease], window: range | None, others: Iterable[array[int]] = ()
+) -> None:
     """With a `window` of block ids, the totals are checked in full but single blocks only there,
     and each against one of its holders. That keeps the pause short in a large pool.
+
+    `others` are blocks that are held once, but by no lease.
     """
-    holders = np.bincount(_joined(lease.block_ids for lease in leases), minlength=len(pool.blocks))
+    held = _joined([*(lease.block_ids for lease in leases), *others])
+    holders = np.bincount(held, minlength=len(pool.blocks))
     free = set(pool.free)
     _check_totals(pool, leases, int(np.count_nonzero(holders)), len(free))
     part = slice(None) if window is None else slice(window.start, window.stop)
@@ -54,7 +59,7 @@ def _one_hold_each(
 
 
 def _check_totals(pool: BlockPool, leases: list[Lease], in_use: int, free: int) -> None:
-    cached = len(pool.cached)
+    cached = pool.num_cached
     if free != len(pool.free) or free + cached + in_use != len(pool.blocks):
         raise AuditError(
             f"{len(pool.free)} free, {cached} cached and {in_use} held blocks "
@@ -99,7 +104,7 @@ def _check_tree(pool: BlockPool) -> None:
             children[parent.id] += 1
     if children != [block.children for block in pool.blocks]:
         raise AuditError("a block miscounts its children")
-    for block in pool.cached:
+    for block in pool.cached_blocks():
         if children[block.id]:
             raise AuditError(f"block {block.id} would be evicted before its children")
         if block.contents and isinstance(parent := block.contents.parent, Block):

@@ -45,3 +45,8 @@ class Lease:
     chain: TokenChain
     block_ids: array[int] = field(default_factory=lambda: array("i"))
     shared: int = 0
+
+    @property
+    def writable(self) -> int:
+        """Up to which of its blocks a step may compute."""
+        return len(self.block_ids)

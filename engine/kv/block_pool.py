@@ -1,6 +1,6 @@
 """Reference counts, the free list and the prefix index. Every change is O(1)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from warmkv.engine.kv.block import Block, Contents
 from warmkv.engine.kv.eviction import EvictionPolicy
@@ -24,6 +24,14 @@ class BlockPool:
     @property
     def available(self) -> int:
         return len(self.free) + len(self.cached)
+
+    @property
+    def num_cached(self) -> int:
+        return len(self.cached)
+
+    def cached_blocks(self) -> Iterator[Block]:
+        """In the order of eviction."""
+        return iter(self.cached)
 
     def match(self, chain: TokenChain, max_blocks: int | None) -> list[Block]:
         """The longest indexed prefix of `chain`. Changes nothing."""

@@ -3,20 +3,31 @@
 from array import array
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, KeysView
+from collections.abc import Callable, Collection, Iterable, Iterator, KeysView
 from itertools import takewhile
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from warmkv.engine.kv.audit import audit_pool
 from warmkv.engine.kv.block import Block, Contents, Lease
 from warmkv.engine.kv.block_pool import BlockPool, Listener
 from warmkv.engine.kv.eviction import EvictionPolicy, LeastRecentlyUsed
+from warmkv.engine.kv.hybrid.layout import HybridLayout
 from warmkv.engine.kv.prefixes import MAX_PREFIXES, CachedPrefixes
 from warmkv.engine.kv.reuse import Densities
-from warmkv.engine.kv.snapshot import BlockSnapshot
 from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.kv.view import BlockView
 
 NextBlock = tuple[int, int]  # a position in a chain, and the hash there
+
+NO_PAUSE = 2**31
+
+
+class Span(Protocol):
+    """The tokens of one sequence that a step computes."""
+
+    lease: Lease
+    start: int
+    stop: int
 
 
 class CacheStats(NamedTuple):
@@ -29,7 +40,12 @@ class CacheStats(NamedTuple):
 
 
 class KVCacheManager:
-    """It belongs to the scheduler's thread. Others may read `stats`."""
+    """It belongs to the scheduler's thread. Others may read `stats`.
+
+    This one serves models that can go on from any block. `HybridCacheManager` serves the rest.
+    """
+
+    layout: HybridLayout | None = None
 
     def __init__(
         self,
@@ -41,9 +57,14 @@ class KVCacheManager:
     ) -> None:
         self.num_blocks, self.block_size = num_blocks, block_size
         self.num_tokens = num_blocks * block_size
+        self.longest_sequence = self.num_tokens
+        self.growth = 1  # the blocks that `grow` takes
         self.caching = caching
         self.transfers: set[Lease] = set()  # blocks that are being copied in or out
-        self._pool = BlockPool(num_blocks, eviction())
+        self._pool = self._make_pool(eviction())
+
+    def _make_pool(self, eviction: EvictionPolicy) -> BlockPool:
+        return BlockPool(self.num_blocks, eviction)
 
     @property
     def available(self) -> int:
@@ -55,8 +76,14 @@ class KVCacheManager:
         """A live view of the indexed blocks."""
         return self._pool.index.keys()
 
+    @property
+    def snapshot_hashes(self) -> Collection[int]:
+        """A live view of those after which a hit can end."""
+        return self.hashes
+
     def stats(self) -> CacheStats:
-        free, cached = len(self._pool.free), len(self._pool.cached)
+        free = len(self._pool.free)
+        cached = max(self.available - free, 0)
         return CacheStats(free, cached, self.num_blocks - free - cached, self._pool.evictions)
 
     def subscribe(self, listener: Listener) -> None:
@@ -72,20 +99,48 @@ class KVCacheManager:
     ) -> CachedPrefixes:
         return CachedPrefixes(self._pool, self.block_size, since, limit)
 
-    def snapshot(self, lease: Lease, start: int, stop: int) -> BlockSnapshot:
+    def view(self, lease: Lease, start: int, stop: int) -> BlockView:
         """Of shared blocks of `lease`. Changes nothing."""
         blocks = self._pool.blocks
-        return BlockSnapshot.of(
-            lease.chain, start, [blocks[it] for it in lease.block_ids[start:stop]]
-        )
+        return BlockView.of(lease.chain, start, [blocks[it] for it in lease.block_ids[start:stop]])
 
-    def snapshot_cached(self, chain: TokenChain) -> BlockSnapshot:
+    def view_cached(self, chain: TokenChain) -> BlockView:
         """Of the leading blocks of `chain` that are here. Changes nothing."""
-        return BlockSnapshot.of(chain, 0, self._pool.match(chain, None))
+        return BlockView.of(chain, 0, self._pool.match(chain, None))
+
+    def view_snapshot(self, chain: TokenChain, boundary: int) -> BlockView | None:
+        """Of the snapshot after `boundary` blocks of `chain`, if there is one. Changes nothing."""
+        return None
+
+    def view_snapshots(self, lease: Lease) -> list[BlockView]:
+        """Of those that a lease which is about to end has left or used."""
+        return []
+
+    def lacking_snapshot(self, chain: TokenChain) -> TokenChain | None:
+        """What has to be imported after the blocks of `chain`, before they can be a hit."""
+        return None
 
     def match(self, chain: TokenChain, max_blocks: int | None = None) -> int:
         """How many leading blocks of `chain` are here. Changes nothing."""
         return len(self._pool.match(chain, max_blocks))
+
+    def hit(self, chain: TokenChain, max_blocks: int | None = None) -> int:
+        """After how many of those a sequence could go on. Changes nothing."""
+        return self.match(chain, max_blocks)
+
+    def blocks_needed(self, tokens: int) -> int:
+        """The most that `admit` takes."""
+        return -(-tokens // self.block_size)
+
+    def admit(
+        self, chain: TokenChain, *, reusable: int, keep_available: int, likely: Iterable[int] = ()
+    ) -> Lease | None:
+        """`allocate` for a sequence: all that it needs to compute its known tokens.
+
+        Later prompts are `likely` to share so many of those.
+        """
+        blocks = self.blocks_needed(len(chain.tokens))
+        return self.allocate(chain, blocks=blocks, reusable=reusable, keep_available=keep_available)
 
     def allocate(
         self, chain: TokenChain, *, blocks: int, reusable: int, keep_available: int = 0
@@ -95,9 +150,7 @@ class KVCacheManager:
         All or nothing: when that would leave under `keep_available` blocks, nothing changes.
         """
         pool, reusable = self._pool, min(reusable, blocks)
-        # Only blocks that others hold already can be had without making fewer available.
-        shortfall = blocks + keep_available - pool.available
-        if shortfall > reusable or (shortfall > 0 and not self._is_held(chain, shortfall)):
+        if self._lacks_room(chain, blocks, reusable, keep_available):
             return None
         matched = pool.match(chain, reusable)
         for block in matched:
@@ -124,11 +177,22 @@ class KVCacheManager:
             yield room
 
     def grow(self, lease: Lease) -> bool:
-        """Add one block to `lease`, if there is one."""
+        """Make one more block of `lease` writable, if there is room."""
         if not self.available:
             return False
         lease.block_ids.append(self._pool.take().id)
         return True
+
+    def next_pause(self, lease: Lease, start: int) -> int:
+        """The next length after `start` at which a chunk must end, and not in a draft token."""
+        return NO_PAUSE
+
+    def reach(self, lease: Lease, start: int, stop: int, keep_available: int) -> int:
+        """How far towards `stop` a chunk of known tokens can go. Its first must be writable."""
+        return stop
+
+    def begin_step(self, plan: Iterable[Span]) -> None:
+        """These chunks, before any drafts, are about to be launched."""
 
     def commit(self, lease: Lease, written_tokens: int) -> None:
         """Index the whole blocks among the first `written_tokens`, whose KV is now written."""
@@ -151,10 +215,14 @@ class KVCacheManager:
 
     def next_to_commit(self, lease: Lease) -> NextBlock | None:
         """A new block whose tokens `lease` knows, but has yet to commit."""
-        position, hashes = lease.shared, lease.chain.hashes
-        if position < len(hashes) and self.caching and hashes[position] not in self._pool.index:
-            return position, hashes[position]
-        return None
+        return self._new_block(lease.chain, lease.shared)
+
+    def awaited_block(
+        self, chain: TokenChain, reusable: int, underway: Iterable[NextBlock]
+    ) -> NextBlock | None:
+        """One of those that would make the hit of `chain` longer."""
+        hashes = chain.hashes
+        return next(((at, it) for at, it in underway if at < reusable and hashes[at] == it), None)
 
     def trim(self, lease: Lease, blocks: int = 0, *, discard: bool = False) -> None:
         """Give back all but the first `blocks`, tail first. Trimming to none ends a lease.
@@ -209,15 +277,14 @@ class KVCacheManager:
         Transfers move the hottest prefix first, which would otherwise leave it the oldest.
         """
         pool = self._pool
-        ranked: dict[Block, None] = {}  # parents before their children
+        seen, ranked = set[Block](), []
         for chain in chains:
             if held := bisect_left(chain.hashes, True, key=lambda it: it not in pool.index):
                 end = pool.index[chain.hashes[held - 1]]
-                new = list(takewhile(lambda it: it not in ranked, end.lineage()))
-                ranked.update(dict.fromkeys(reversed(new)))
-        for block in reversed(ranked):
-            pool.hold(block)
-            pool.drop(block)
+                seen.update(new := list(takewhile(lambda it: it not in seen, end.lineage())))
+                ranked.append((chain, new))
+        for chain, blocks in reversed(ranked):
+            self._refresh(chain, blocks)
 
     def forget(self, is_meant: Callable[[str], bool]) -> bool:
         """Free the cached blocks of some namespaces. False if others of theirs are in use."""
@@ -237,6 +304,25 @@ class KVCacheManager:
     def audit(self, running: Iterable[Lease], window: range | None = None) -> None:
         """Raise `AuditError` unless the pool is as `running` and the transfers imply."""
         audit_pool(self._pool, [*running, *self.transfers], window)
+
+    def _refresh(self, chain: TokenChain, blocks: list[Block]) -> None:
+        """`blocks` are those of `chain` that no hotter one has, children before their parents."""
+        for block in blocks:
+            self._pool.hold(block)
+            self._pool.drop(block)
+
+    def _new_block(self, chain: TokenChain, position: int) -> NextBlock | None:
+        hashes = chain.hashes
+        if position < len(hashes) and self.caching and hashes[position] not in self._pool.index:
+            return position, hashes[position]
+        return None
+
+    def _lacks_room(
+        self, chain: TokenChain, blocks: int, reusable: int, keep_available: int
+    ) -> bool:
+        # Only blocks that others hold already can be had without making fewer available.
+        shortfall = blocks + keep_available - self._pool.available
+        return shortfall > reusable or (shortfall > 0 and not self._is_held(chain, shortfall))
 
     def _is_held(self, chain: TokenChain, blocks: int) -> bool:
         """Whether `chain`'s first `blocks` are in use. As a rule, a no takes one lookup."""

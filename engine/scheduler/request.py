@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from array import array
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, fields, replace
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple
 
 from warmkv.engine.errors import ContextLengthError, RequestError
+from warmkv.engine.kv.namespace import under_weights
 from warmkv.engine.kv.reuse import Outlook
 from warmkv.engine.kv.token_chain import NEVER_SEEN, TokenChain
 from warmkv.engine.scheduler.sampling_params import SamplingParams
@@ -32,6 +34,16 @@ class TokenRules(NamedTuple):
     thinking: ThinkingBudget | None = None
 
 
+class Adapter(NamedTuple):
+    """One version of a LoRA adapter. An engine computes with this content, or not at all."""
+
+    name: str
+    digest: str
+    size_bytes: int
+    source: str  # a folder, or with `commit` a repository on the hub; never a client's text
+    commit: str | None = None
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """One choice of one prompt, with all that any engine needs to produce or continue it."""
@@ -44,10 +56,13 @@ class Request:
     response: str = ""  # the same for all requests that make up one response
     tenant: str = ""  # the scheduler shares its slots fairly between tenants
     namespace: str = ""  # only requests with equal namespaces share blocks
+    weights: str = ""  # the one version that may compute it; empty for the one loaded at start
+    adapter: Adapter | None = None  # its digest must be in the namespace
     priority: int = 0  # among a tenant's waiting requests, the lowest starts first
     grammar: str | None = None
     rules: TokenRules | None = None
     known_scores: int = 0  # leading prompt logprobs that the caller has, and is not sent again
+    stable_tokens: int | None = None  # of the prompt: a chat's next turn may rewrite the rest
     prediction: array[int] | None = None  # text that the answer may repeat
     output: tuple[int, ...] = ()  # tokens that another engine already generated
     outlook: Outlook | None = None  # from an ingress
@@ -57,12 +72,23 @@ class Request:
     def length(self) -> int:
         return len(self.prompt) + len(self.output)
 
+    def pinned(self, weights: str) -> Request:
+        """All that keeps KV or scores goes by the namespace, so that names the weights too."""
+        if not weights:
+            return self
+        return replace(self, weights=weights, namespace=under_weights(self.namespace, weights))
+
     def known_tokens(self) -> array[int]:
         return self.prompt + array("i", self.output)
 
     def chain(self, block_size: int) -> TokenChain:
         classes = self.outlook.classes if self.outlook else NEVER_SEEN
         return TokenChain(self.known_tokens(), block_size, self.namespace, classes)
+
+    @property
+    def likely_prefixes(self) -> tuple[int, ...]:
+        """The lengths from which later prompts are likely to go on."""
+        return len(self.prompt) - 1, self.stable_tokens or 0
 
     @property
     def scores_prompt(self) -> bool:
@@ -91,6 +117,14 @@ class TokenLogprobs(NamedTuple):
     top: tuple[tuple[int, float], ...]  # (token, logprob), likeliest first
 
 
+class Origin(NamedTuple):
+    """How an engine came to its first update for a request."""
+
+    weights: str  # the version that computes the answer, also if it was loaded at start
+    queued_s: float  # from its arrival to its first step
+    prefill_s: float
+
+
 @dataclass(slots=True)
 class Update:
     """One request's progress in one step. Its last update, and no other, has a finish reason."""
@@ -105,6 +139,14 @@ class Update:
     error: str | None = None
     is_requests_fault: bool = False  # `error` follows from its own grammar or rules
     is_first: bool = False  # whether `token` is the first that this engine sampled for the request
+    origin: Origin | None = None  # on the first update of an `AsyncEngine`'s stream only
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """One is pickled for each token of a fleet, and by field name that is much slower."""
+        return Update, _values_of_update(self)
+
+
+_values_of_update = attrgetter(*(it.name for it in fields(Update)))
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 There are no prefill and decode phases. In each step, sequences catch their computed tokens up with
 their known ones, within one budget. Three rules keep the queue moving:
 
-- Admission leases every block that the known tokens need, or nothing.
+- Admission leases every block that the known tokens need and a slot for any adapter, or nothing.
 - A sequence that needs another block takes it from the youngest, so the oldest always advances.
 - No sequence may outgrow the pool, so the oldest also finishes.
 
@@ -16,9 +16,11 @@ Admission and preemption come before a sequence's place in the plan, so no plan 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
-from warmkv.engine.errors import RequestError
+from warmkv.engine.errors import RequestError, WeightsChangedError
 from warmkv.engine.kv.block import Lease
 from warmkv.engine.kv.manager import KVCacheManager, NextBlock
+from warmkv.engine.kv.namespace import weights_of
+from warmkv.engine.scheduler.adapter_slots import AdapterSlots
 from warmkv.engine.scheduler.request import FinishReason, Request, TokenLimits, Update
 from warmkv.engine.scheduler.reuse_tracker import ReuseTracker
 from warmkv.engine.scheduler.sequence import (
@@ -49,14 +51,16 @@ class Scheduler:
         speculator: Speculator | None = None,
         reuse: ReuseTracker | None = None,
         store: BlockStore | None = None,
+        adapters: AdapterSlots | None = None,
     ) -> None:
-        if limits.max_model_len > kv.num_tokens:
+        if limits.max_model_len > kv.longest_sequence:
             raise ValueError("The pool must hold one sequence of the greatest length.")
         self.kv = kv
         self.limits = limits
         self.speculator = speculator
         self.reuse = reuse
         self.store = store
+        self.adapters = adapters
         self.max_step_tokens = max_step_tokens
         # Every running sequence can have at least one token of each step.
         self.max_sequences = min(max_sequences, max_step_tokens)
@@ -64,16 +68,30 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.running: dict[Sequence, Lease] = {}  # oldest admission first
         self.preemptions = 0
+        self.weights = ""  # as in `Request`
         self._running_by_tenant: Counter[str] = Counter()
 
     @property
     def is_loading(self) -> bool:
-        return any(sequence.is_loading for sequence in self.running)
+        if self.adapters and self.adapters.is_loading:
+            return True
+        return any(sequence.is_held_up for sequence in self.running)
+
+    @property
+    def headroom(self) -> int:
+        """The blocks that the running sequences are about to need."""
+        return len(self.running) * self.kv.growth
 
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
         self.limits.check(request)
+        if request.weights != self.weights:
+            raise WeightsChangedError
         if request.id in self.sequences:
             raise RequestError(f"Request {request.id!r} is already in the engine.")
+        if request.adapter and not self.adapters:
+            raise RequestError("This engine has no room for adapters. Set enable_lora.", "model")
+        if request.adapter and request.adapter.digest not in request.namespace:
+            raise ValueError("A request's namespace must have the digest of its adapter.")
         sequence = Sequence(request, self.limits, self.kv.block_size, constraint)
         self.sequences[request.id] = sequence
         self.waiting.add(sequence)
@@ -84,6 +102,32 @@ class Scheduler:
         if sequence is None:
             return None
         return self._finish(sequence, Update(request_id, sequence.cached_tokens), "abort")
+
+    def change_weights(self, version: str) -> list[str]:
+        """Abort every request, and free the KV of other versions. Returns the requests' ids.
+
+        Blocks that a transfer holds stay, under a namespace that names the old weights.
+        """
+        aborted = list(self.sequences)
+        for request_id in aborted:
+            self.abort(request_id)
+        self.kv.forget(lambda namespace: weights_of(namespace) != version)
+        self.weights = version
+        return aborted
+
+    def take_adapters(self) -> list[Update]:
+        """Before each plan: notice ended loads. Returns the last updates of those that failed."""
+        if not self.adapters:
+            return []
+        self.adapters.poll()
+        updates = []
+        for sequence in list(self.running):
+            request, slot = sequence.request, sequence.adapter_slot
+            if request.adapter and slot and slot.error:
+                error = f"Adapter {request.adapter.name!r} cannot be served. {slot.error}"
+                update = Update(request.id, sequence.cached_tokens, error=error)
+                updates.append(self._finish(sequence, update, "error"))
+        return updates
 
     def schedule(self) -> list[Chunk]:
         """Plan the next step. An empty plan is an ordinary result."""
@@ -98,7 +142,8 @@ class Scheduler:
             return min(lacking, awaited.get(block, lacking)) if block else lacking
 
         budget = self.max_step_tokens - len(plan)
-        plan += _share_budget(prefilling, budget, tokens_to_an_answer)
+        plan += self._share_budget(prefilling, budget, tokens_to_an_answer)
+        self.kv.begin_step(plan)
         for chunk in plan:
             if not chunk.sequence.has_started:
                 chunk.sequence.has_started = chunk.starts_sequence = True
@@ -127,7 +172,8 @@ class Scheduler:
         victims: list[Sequence] = []
         counts = self._running_by_tenant
         for sequence in self.waiting.in_turn(counts, refused.keys(), self.max_sequences):
-            if underway and (block := _needed_block(sequence, underway)):
+            chain, reusable = sequence.chain, sequence.reusable_blocks
+            if underway and (block := self.kv.awaited_block(chain, reusable, underway)):
                 lacking = len(sequence.tokens) - block[0] * self.kv.block_size
                 awaited[block] = min(lacking, awaited.get(block, lacking))
                 continue  # soon a cache hit: a burst on one prefix computes it once
@@ -154,12 +200,19 @@ class Scheduler:
         """As many of those that must give way as let `sequence` start; none if all are too few."""
         if not (candidates := self._giving_way_to(sequence)):
             return []
-        blocks, leases = self._blocks_of(sequence), [self.running[it] for it in candidates]
+        blocks = self.kv.blocks_needed(len(sequence.tokens))
+        leases = [self.running[it] for it in candidates]
         rooms = self.kv.room_after_freeing(sequence.chain, sequence.reusable_blocks, leases)
         for count, room in enumerate(rooms, start=1):
-            if room >= blocks + len(self.running) - count:
+            has_blocks = room >= blocks + (len(self.running) - count) * self.kv.growth
+            if has_blocks and self._has_adapter_slot(sequence, candidates[:count]):
                 return candidates[:count]
         return []
+
+    def _has_adapter_slot(self, sequence: Sequence, victims: Iterable[Sequence] = ()) -> bool:
+        if not (self.adapters and (adapter := sequence.request.adapter)):
+            return True
+        return self.adapters.can_hold(adapter, (it.adapter_slot for it in victims))
 
     def _giving_way_to(self, sequence: Sequence) -> list[Sequence]:
         """Those that overtook it, then the busiest tenant's while that would still run more.
@@ -202,23 +255,46 @@ class Scheduler:
         for sequence, lease in list(self.running.items()):
             if sequence.lease is None:
                 break  # preempted in this loop, like all that are younger
-            if sequence.is_loading:
+            if sequence.is_held_up:
                 continue
             start = sequence.planned
             lacking = len(sequence.tokens) - start
+            if lacking == 0 and start + 1 >= sequence.max_length:
+                continue  # the running step samples its last token
+            if start % block_size == 0 and start == lease.writable * block_size:
+                # Nobody is preempted while its step runs: that may end it, or move its window on.
+                is_settled = start == sequence.computed
+                if not (self._make_room(lease) if is_settled else self.kv.grow(lease)):
+                    continue
             if lacking > 1:
                 prefills.append(Chunk(sequence, lease, start, start + lacking, False))
                 continue
-            if lacking == 0 and start + 1 >= sequence.max_length:
-                continue  # the running step samples its last token
-            if start == len(lease.block_ids) * block_size:
-                # Nobody is preempted for a token that is still being sampled: it may be the last.
-                has_room = self._make_room(lease) if lacking else self.kv.grow(lease)
-                if not has_room:
-                    continue
             sequence.planned = stop = start + 1
             decodes.append(Chunk(sequence, lease, start, stop, stop < sequence.max_length))
         return decodes, prefills
+
+    def _share_budget(
+        self, prefills: list[Chunk], budget: int, length: Callable[[Chunk], int]
+    ) -> list[Chunk]:
+        """Cut pending prefills, oldest first in the list, down to `budget` tokens.
+
+        Half is kept for the oldest, so that it finishes. The rest goes to the shortest first, so
+        that a short prompt does not wait for a long one.
+        """
+        if not prefills:
+            return []
+        oldest = prefills[0]
+        reserved = min(oldest.stop - oldest.start, -(-budget // 2))
+        budget -= reserved
+        chunks = []
+        for prefill in sorted(prefills, key=length):
+            sequence, lease, start = prefill.sequence, prefill.lease, prefill.start
+            if budget := budget + (reserved if prefill is oldest else 0):
+                stop = self.kv.reach(lease, start, min(prefill.stop, start + budget), self.headroom)
+                sequence.planned, budget = stop, budget - (stop - start)
+                samples = stop == prefill.stop and stop < sequence.max_length
+                chunks.append(Chunk(sequence, lease, start, stop, samples))
+        return chunks
 
     def _make_room(self, lease: Lease) -> bool:
         """Grow `lease`, preempting from the youngest on. Those are not in the plan yet."""
@@ -234,23 +310,22 @@ class Scheduler:
         self.waiting.add(sequence, first=True)
         self.preemptions += 1
 
-    def _blocks_of(self, sequence: Sequence) -> int:
-        return -(-len(sequence.tokens) // self.kv.block_size)
-
     def _start_running(self, sequence: Sequence, overtaken: Iterable[Sequence]) -> Lease | None:
-        if len(self.running) == self.max_sequences:
+        if len(self.running) == self.max_sequences or not self._has_adapter_slot(sequence):
             return None
         block_size = self.kv.block_size
-        lease = self.kv.allocate(
+        lease = self.kv.admit(
             sequence.chain,
-            blocks=self._blocks_of(sequence),
             reusable=sequence.reusable_blocks,
             # Without room for the others' next block, it would be preempted at once.
-            keep_available=len(self.running),
+            keep_available=self.headroom,
+            likely=sequence.request.likely_prefixes,
         )
         if lease is None:
             return None
         sequence.lease = self.running[sequence] = lease
+        if self.adapters and sequence.request.adapter:
+            sequence.adapter_slot = self.adapters.hold(sequence.request.adapter)
         sequence.overtaken_by.clear()
         for other in overtaken:
             other.overtaken_by.add(lease)
@@ -269,7 +344,9 @@ class Scheduler:
         if self.store:
             self.store.release(sequence, discard=discard)
         self.kv.trim(self.running.pop(sequence), discard=discard)
-        sequence.lease, sequence.is_loading = None, False
+        if self.adapters and sequence.adapter_slot:
+            self.adapters.release(sequence.adapter_slot)
+        sequence.lease, sequence.adapter_slot, sequence.is_loading = None, None, False
         sequence.computed = sequence.planned = 0
         counts, tenant = self._running_by_tenant, sequence.request.tenant
         counts[tenant] -= 1
@@ -335,36 +412,3 @@ class Scheduler:
             self.speculator.finish(sequence)
         update.finish_reason = reason
         return update
-
-
-def _needed_block(sequence: Sequence, blocks: set[NextBlock]) -> NextBlock | None:
-    reusable, hashes = sequence.reusable_blocks, sequence.chain.hashes
-    return next(
-        ((at, found) for at, found in blocks if at < reusable and hashes[at] == found), None
-    )
-
-
-def _share_budget(
-    prefills: list[Chunk], budget: int, length: Callable[[Chunk], int]
-) -> list[Chunk]:
-    """Cut pending prefills, oldest first in the list, down to `budget` tokens.
-
-    Half is kept for the oldest, so that it finishes. The rest goes to the shortest first, so that
-    a short prompt does not wait for a long one.
-    """
-    if not prefills:
-        return []
-    oldest = prefills[0]
-    reserved = min(oldest.stop - oldest.start, -(-budget // 2))
-    budget -= reserved
-    chunks = []
-    for prefill in sorted(prefills, key=length):
-        head_start = reserved if prefill is oldest else 0
-        extra = min(prefill.stop - prefill.start - head_start, budget)
-        budget -= extra
-        if head_start + extra:
-            sequence = prefill.sequence
-            sequence.planned = stop = prefill.start + head_start + extra
-            samples = stop == prefill.stop and stop < sequence.max_length
-            chunks.append(Chunk(sequence, prefill.lease, prefill.start, stop, samples))
-    return chunks

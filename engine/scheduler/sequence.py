@@ -9,6 +9,7 @@ from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 from warmkv.engine.kv.block import Lease
+from warmkv.engine.scheduler.adapter_slots import Slot
 from warmkv.engine.scheduler.request import Request, TokenLimits, TokenLogprobs, reusable_blocks
 
 _KNOWN_TO_CALLER = TokenLogprobs(0.0, ())  # it only holds a place
@@ -43,6 +44,7 @@ class Sequence:
         self.reads_history = params.counts_output or constraint is not None
 
         self.lease: Lease | None = None  # set exactly while the sequence runs
+        self.adapter_slot: Slot | None = None  # likewise, if it has an adapter
         # While it waits for room: who was admitted out of turn, and must give way to it.
         self.overtaken_by: set[Lease] = set()
         self.computed = 0  # tokens whose KV is written
@@ -55,6 +57,11 @@ class Sequence:
         self.prompt_logprobs: list[TokenLogprobs] | None = None
         if request.scores_prompt:
             self.prompt_logprobs = [_KNOWN_TO_CALLER] * request.known_scores
+
+    @property
+    def is_held_up(self) -> bool:
+        """It runs, but is in no plan until its blocks or its adapter have loaded."""
+        return self.is_loading or not (self.adapter_slot is None or self.adapter_slot.is_ready)
 
     @property
     def output(self) -> array[int]:

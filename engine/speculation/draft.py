@@ -25,6 +25,7 @@ class Draft:
         self.chance = 1.0  # that they are all right
         self.offer: deque[Guess] = deque()  # the likeliest continuation that a source has found
         self._kv, self._vocab_size = kv, vocab_size
+        self._limit = min(self.sequence.max_length, kv.next_pause(chunk.lease, chunk.stop))
 
     @property
     def stop(self) -> int:
@@ -38,8 +39,8 @@ class Draft:
 
     @property
     def may_grow(self) -> bool:
-        """A row for the answer's last token would sample nothing."""
-        return len(self.taken) < MAX_DRAFT_TOKENS and self.stop + 1 < self.sequence.max_length
+        """A row for the answer's last token would sample nothing, and none may end at a pause."""
+        return len(self.taken) < MAX_DRAFT_TOKENS and self.stop + 1 < self._limit
 
     def allowed_tokens(self) -> int:
         """A bit for each token that may come next."""
@@ -64,7 +65,7 @@ class Draft:
         if chance < budget.price(self.stop) or self.offer[0].token in self.sequence.stop_tokens:
             return False
         lease = self.chunk.lease
-        if self.stop == len(lease.block_ids) * self._kv.block_size and not self._kv.grow(lease):
+        if self.stop == lease.writable * self._kv.block_size and not self._kv.grow(lease):
             return False  # nobody is preempted for a draft
         budget.add_row(self.stop, chance)
         self.taken.append(guess := self.offer.popleft())

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from warmkv.engine.kv.namespace import is_anonymous
 from warmkv.engine.scheduler.sequence import Sequence
 from warmkv.engine.speculation.acceptance import Guess, Kind
 from warmkv.engine.speculation.budget import Budget
@@ -39,7 +40,7 @@ class Match(NamedTuple):
 class LookupSource:
     """Looks in a request's `prediction`, in its own tokens, and in its namespace's history.
 
-    A history's text would show in the timing of answers, so the default namespace has none.
+    A history's text would show in the timing of answers, so an anonymous namespace has none.
     """
 
     def __init__(self, *, keeps_history: bool) -> None:
@@ -60,7 +61,7 @@ class LookupSource:
 
     def finish(self, sequence: Sequence) -> None:
         namespace = sequence.request.namespace
-        if not (namespace and self._keeps_history and sequence.has_started):
+        if is_anonymous(namespace) or not (self._keeps_history and sequence.has_started):
             return
         history = self._histories[namespace] = self._histories.pop(namespace, array("i"))
         # A cached prefix came with an earlier request, and would push other text out.

@@ -17,9 +17,9 @@ from warmkv.engine.scheduler.rates import Rates
 from warmkv.engine.store.catalog import Run
 from warmkv.engine.store.files import FolderFiles
 from warmkv.engine.store.keeper import SCAN_PERIOD_S, Keeper, StoreLimits
-from warmkv.engine.store.loader import Loader
 from warmkv.engine.store.reader import FileReader
 from warmkv.engine.store.run_file import DamagedFileError
+from warmkv.engine.store.snapshot_loader import loader_for
 from warmkv.engine.store.store import FLUSH_DEADLINE_S, Job, KVStore
 from warmkv.engine.worker.kv_cache import KVCache
 
@@ -49,7 +49,7 @@ class DiskStore(KVStore):
         self._files = FolderFiles(root, fingerprint, about, cache, limits.quota_bytes)
         self.reader = FileReader(root, fingerprint, cache, self._on_read_error)
         keeper = Keeper(self._files, limits, time.time)
-        loader = Loader(kv, keeper, self.reader, prefill)
+        loader = loader_for(kv, keeper, self.reader, prefill)
         super().__init__(kv, keeper, loader, self._enqueue, time.time)
         self.errors = Counter(dict.fromkeys(ERROR_KINDS, 0))
         self._failed_at = -math.inf

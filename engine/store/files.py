@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from warmkv.engine.kv.namespace import tenant_of
-from warmkv.engine.kv.snapshot import BlockSnapshot
+from warmkv.engine.kv.view import BlockView
 from warmkv.engine.store import folder
 from warmkv.engine.store.catalog import Run
 from warmkv.engine.store.run_file import FORMAT, VERSION, RunFile
@@ -72,7 +72,7 @@ class FolderFiles:
         tag = folder.tenant_tag(tenant)
         return lambda name: name.partition("/")[2].startswith(tag)
 
-    def write(self, blocks: BlockSnapshot, used_at: float) -> Run | None:
+    def write(self, blocks: BlockView, used_at: float) -> Run | None:
         kv, chain = self._cache.read(blocks.block_ids), blocks.chain
         if not blocks.is_intact():
             return None

@@ -8,8 +8,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from warmkv.engine.kv.snapshot import BlockSnapshot
+from warmkv.engine.kv.hybrid.chain import last_hashes
 from warmkv.engine.kv.summary import CacheSummary
+from warmkv.engine.kv.view import BlockView
 from warmkv.engine.store.budget import WriteBudget
 from warmkv.engine.store.catalog import Catalog, Run
 
@@ -32,7 +33,7 @@ class Files(Protocol):
 
     def describe(self, name: str) -> Run | None: ...
 
-    def write(self, blocks: BlockSnapshot, used_at: float) -> Run | None:
+    def write(self, blocks: BlockView, used_at: float) -> Run | None:
         """Nothing is written unless the blocks stay intact while they are copied."""
 
     def touch(self, run: Run) -> None:
@@ -46,6 +47,7 @@ class StoreLimits:
     quota_bytes: int
     bytes_per_day: float
     block_bytes: int
+    needs_snapshots: bool = False  # whether a hit must end in one
 
     @property
     def run_blocks(self) -> int:
@@ -81,9 +83,11 @@ class Keeper:
     def summarize(self) -> None:
         if self._has_changed:
             self._has_changed = False
-            self.summary = CacheSummary.of(self.catalog.index, max_bytes=MAX_SUMMARY_BYTES)
+            index = self.catalog.index
+            ends = last_hashes(index) if self.limits.needs_snapshots else None
+            self.summary = CacheSummary.of(index, ends=ends, max_bytes=MAX_SUMMARY_BYTES)
 
-    def save(self, blocks: BlockSnapshot, used_at: float, *, is_exempt: bool = False) -> None:
+    def save(self, blocks: BlockView, used_at: float, *, is_exempt: bool = False) -> None:
         """Count the stored ones of `blocks` as used, and write the others, up to one that fails."""
         catalog, hashes, position = self.catalog, blocks.chain.hashes, blocks.start
         if position and hashes[position - 1] not in catalog.index:
@@ -131,7 +135,7 @@ class Keeper:
                 self.remove(run)
         return True
 
-    def _write(self, blocks: BlockSnapshot, used_at: float, is_exempt: bool) -> str | None:
+    def _write(self, blocks: BlockView, used_at: float, is_exempt: bool) -> str | None:
         """Returns the cause, if it does not."""
         limits, count = self.limits, blocks.stop - blocks.start
         size_bytes = count * limits.block_bytes

@@ -43,8 +43,10 @@ class Reader(Protocol[KV]):
 
 
 @dataclass(slots=True)
-class _Load(Generic[KV]):
+class Load(Generic[KV]):
+    chain: TokenChain
     position: int  # the next block that the sequence lacks
+    stop: int
     reads: dict[Piece, Future[KV | None]] = field(default_factory=dict)
 
     @property
@@ -60,7 +62,7 @@ class Loader(Generic[KV]):
         limits = keeper.limits
         blocks = min(MAX_READ_BYTES // limits.block_bytes, int(READ_POOL_SHARE * kv.num_blocks))
         self._max_blocks = max(MIN_READ_RUNS * limits.run_blocks, blocks)
-        self.loads: dict[Sequence, _Load[KV]] = {}
+        self.loads: dict[Sequence, Load[KV]] = {}
         self.loaded_blocks = 0
 
     def advance(self, loading: list[Sequence], waiting: Iterable[Sequence]) -> list[Loaded]:
@@ -73,7 +75,7 @@ class Loader(Generic[KV]):
         self._request(unfinished, self._max_blocks)
         for sequence in ahead:
             if sequence not in self.loads:
-                self.loads[sequence] = _Load(self._kv.match(sequence.chain))
+                self.loads[sequence] = self._begin(sequence, self._kv.hit(sequence.chain))
         self._request(ahead, self._max_blocks // 2)
         return progress
 
@@ -87,28 +89,36 @@ class Loader(Generic[KV]):
         running = (load.reads for sequence, load in self.loads.items() if sequence.lease)
         return [next(iter(reads.values())) for reads in running if reads]
 
+    def _begin(self, sequence: Sequence, start: int) -> Load[KV]:
+        return Load(sequence.chain, start, sequence.reusable_blocks)
+
     def _fill(self, sequence: Sequence) -> Loaded:
         assert sequence.lease
-        position, block_ids = sequence.computed // self._kv.block_size, sequence.lease.block_ids
-        load = self.loads.setdefault(sequence, _Load(position))
-        if position < load.position:  # the pool has lost blocks since the reads began
+        position, load = sequence.computed // self._kv.block_size, self.loads.get(sequence)
+        if not load or position < load.position:  # the pool has lost blocks since the reads began
             self.cancel(sequence)
-            load = self.loads[sequence] = _Load(position)
-        has_failed = False
+            load = self.loads[sequence] = self._begin(sequence, position)
+        load.position = position
+        if is_done := not (self._place(load, sequence.lease.block_ids) and self._pays(load)):
+            self.cancel(sequence)
+        return Loaded(sequence, load.position, is_done)
+
+    def _place(self, load: Load[KV], block_ids: SequenceOf[int]) -> bool:
+        """Copy what has arrived into the blocks of the load's chain. False if a read has failed."""
         for piece, read in list(load.reads.items()):
+            position = load.position
             if piece.stop <= position:  # the pool has gained these
                 read.cancel()
-            elif not read.done() or (has_failed := (kv := read.result()) is None):
+            elif not read.done():
                 break
+            elif (kv := read.result()) is None:
+                return False
             else:
                 self.reader.place(kv, position - piece.run_start, block_ids[position : piece.stop])
                 self.loaded_blocks += piece.stop - position
-                position = piece.stop
+                load.position = piece.stop
             del load.reads[piece]
-        load.position = position
-        if is_done := has_failed or not self._pays(sequence, position):
-            self.cancel(sequence)
-        return Loaded(sequence, position, is_done)
+        return True
 
     def _request(self, sequences: list[Sequence], limit: int) -> None:
         """Equal shares of `limit` blocks, so that a short prefix does not wait for a long one."""
@@ -116,23 +126,23 @@ class Loader(Generic[KV]):
         for sequence in sequences:
             load = self.loads[sequence]
             own_room = limit / len(sequences) - load.blocks
-            if min(room, own_room) > 0 and self._pays(sequence, load.position):
-                for piece in self._unread(sequence, load):
-                    load.reads[piece] = self.reader.read(piece, sequence.chain)
+            if min(room, own_room) > 0 and self._pays(load):
+                for piece in self._unread(load):
+                    load.reads[piece] = self.reader.read(piece, load.chain)
                     room, own_room = room - len(piece.run.hashes), own_room - len(piece.run.hashes)
                     if min(room, own_room) <= 0:
                         break
 
-    def _unread(self, sequence: Sequence, load: _Load[KV]) -> Iterator[Piece]:
+    def _unread(self, load: Load[KV]) -> Iterator[Piece]:
         start = next(reversed(load.reads)).stop if load.reads else load.position
-        return self._catalog.pieces(sequence.chain.hashes, start, sequence.reusable_blocks)
+        return self._catalog.pieces(load.chain.hashes, start, load.stop)
 
-    def _pays(self, sequence: Sequence, start: int) -> bool:
-        """Whether block `start` is stored, and the stored ones from there on load more quickly
+    def _pays(self, load: Load[KV]) -> bool:
+        """Whether its next block is stored, and the stored ones from there on load more quickly
         than they compute.
         """
-        hashes, index, size = sequence.chain.hashes, self._catalog.index, self._kv.block_size
-        stop = sequence.reusable_blocks
+        hashes, index, size = load.chain.hashes, self._catalog.index, self._kv.block_size
+        start, stop = load.position, load.stop
         if start >= stop or hashes[start] not in index:
             return False
         stop = bisect_left(hashes, True, start + 1, stop, key=lambda it: it not in index)

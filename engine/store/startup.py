@@ -24,6 +24,7 @@ def open_store(
         quota_bytes=int(settings.kv_store_gb * 1e9),
         bytes_per_day=settings.kv_store_gb_per_day * 1e9,
         block_bytes=cache.format.block_bytes,
+        needs_snapshots=kv.layout is not None,
     )
     about = {"model": fingerprint.model.checkpoint.name, "arithmetic": fingerprint.arithmetic}
     store = DiskStore(kv, cache, root, fingerprint.digest(), about, limits, measure_prefill(runner))

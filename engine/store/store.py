@@ -48,7 +48,8 @@ class KVStore:
                 offered = self._offered[sequence] = _Offered(0, self._clock())
             # Blocks that are still held are safe from eviction, so whole runs go at once.
             if whole := (lease.shared - offered.blocks) // run_blocks * run_blocks:
-                self._offer(lease, offered.blocks, offered.blocks + whole, offered.started_at)
+                view = self._kv.view(lease, offered.blocks, offered.blocks + whole)
+                self._submit(partial(self.keeper.save, view, offered.started_at))
                 offered.blocks += whole
         return self.loader.advance([it for it in running if it.is_loading], waiting)
 
@@ -56,10 +57,13 @@ class KVStore:
         self.loader.cancel(sequence)
         self._offered.pop(sequence, None)
         if (lease := sequence.lease) and lease.shared:
-            if discard:
-                self._submit(partial(self.keeper.discard, lease.chain.hashes[: lease.shared]))
-            else:
-                self._offer(lease, 0, lease.shared, self._clock())
+            used_at = self._clock()
+            for view in [self._kv.view(lease, 0, lease.shared), *self._kv.view_snapshots(lease)]:
+                if discard:
+                    hashes = view.chain.hashes[view.start : view.stop]
+                    self._submit(partial(self.keeper.discard, hashes))
+                else:
+                    self._submit(partial(self.keeper.save, view, used_at))
 
     def wait(self, timeout_s: float) -> None:
         wait(self.loader.next_reads(), timeout_s, FIRST_COMPLETED)
@@ -71,9 +75,7 @@ class KVStore:
         """
         used_at = self._clock()
         for chain in self._kv.prefixes(limit=None):
-            blocks = self._kv.snapshot_cached(chain)
-            attempt(partial(self.keeper.save, blocks, used_at, is_exempt=True))
+            snapshot = self._kv.view_snapshot(chain, len(chain.hashes))
+            for view in filter(None, [self._kv.view_cached(chain), snapshot]):
+                attempt(partial(self.keeper.save, view, used_at, is_exempt=True))
             used_at -= len(chain.hashes) * BLOCK_AGE_S
-
-    def _offer(self, lease: Lease, start: int, stop: int, used_at: float) -> None:
-        self._submit(partial(self.keeper.save, self._kv.snapshot(lease, start, stop), used_at))

@@ -9,6 +9,7 @@ from operator import attrgetter
 
 from torch import Tensor
 
+from warmkv.engine.kv.hybrid.chain import NO_TOKEN, SnapshotChain
 from warmkv.engine.kv.manager import KVCacheManager
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.store.catalog import Piece, Run
@@ -20,15 +21,29 @@ logger = logging.getLogger(__name__)
 POOL_SHARE = 0.5
 DEADLINE_S = 2.0  # a request may be waiting for this engine to wake
 
+_Found = tuple[TokenChain, Piece, Tensor]
+
 
 def warm_start(kv: KVCacheManager, store: DiskStore) -> None:
     """Call it before the first step."""
     chains = []
-    for chain, first, blocks in _hottest(store, kv.block_size):
-        if len(kv.hashes) + len(chain.hashes) - first > POOL_SHARE * kv.num_blocks:
+    arrived: dict[int, list[tuple[Piece, Tensor]]] = {}  # by their chain's last hash
+    for chain, piece, blocks in _hottest(store, kv):
+        runs = arrived.setdefault(chain.hashes[-1], [])
+        if runs and runs[-1][0].stop != piece.start:
+            continue  # another keeper has written the same blocks, in other runs
+        runs.append((piece, blocks))
+        waiting = sum(it.stop - it.start for some in arrived.values() for it, _ in some)
+        if kv.num_blocks - kv.stats().free + waiting > POOL_SHARE * kv.num_blocks:
             break
-        if lease := kv.begin_import(chain, first, keep_available=0):
-            store.reader.place(blocks, lease.shared - first, lease.block_ids[lease.shared :])
+        if piece.stop < len(chain.hashes):
+            continue  # a snapshot enters the pool whole
+        del arrived[chain.hashes[-1]]
+        first = chain.boundary if isinstance(chain, SnapshotChain) else piece.start
+        if runs[0][0].start == first and (lease := kv.begin_import(chain, first, keep_available=0)):
+            for run, blocks in runs:
+                start = max(run.start, lease.shared)
+                store.reader.place(blocks, start - run.start, lease.block_ids[start : run.stop])
             kv.end_transfer(lease, written=True)
             chains.append(chain)
     kv.refresh(chains)
@@ -36,20 +51,25 @@ def warm_start(kv: KVCacheManager, store: DiskStore) -> None:
         logger.info("Took %d KV blocks from the store.", len(kv.hashes))
 
 
-def _hottest(store: DiskStore, block_size: int) -> Iterator[tuple[TokenChain, int, Tensor]]:
-    """For each run: the chain that it ends, its first block there, and its KV."""
-    deadline = time.monotonic() + DEADLINE_S
+def _hottest(store: DiskStore, kv: KVCacheManager) -> Iterator[_Found]:
+    """For each run: the chain that it ends or whose snapshot it is in, its place, and its KV."""
+    deadline, block_size = time.monotonic() + DEADLINE_S, kv.block_size
     chains: dict[int | None, TokenChain] = {}  # by the hash of any block that has been read
 
-    def identify(run: Run, file: RunFile) -> tuple[TokenChain, int, Tensor] | None:
+    def identify(run: Run, file: RunFile) -> _Found | None:
         header, parent = file.header, chains.get(file.header.parent_hash)
         if header.start and not parent:
             return None
-        before = parent.tokens[: header.start] if parent else array("i")
-        chain = TokenChain(before + file.tokens, block_size, header.namespace)
         first = header.start // block_size
-        piece = Piece(run, first, first, len(chain.hashes))
-        return chain, first, store.reader.prove_and_upload(piece, chain, file)
+        if isinstance(parent, SnapshotChain):
+            chain: TokenChain = parent
+        elif parent and kv.layout and NO_TOKEN in file.tokens:
+            chain = SnapshotChain(parent, first, kv.layout.snapshot_blocks(first))
+        else:
+            before = parent.tokens[: header.start] if parent else array("i")
+            chain = TokenChain(before + file.tokens, block_size, header.namespace)
+        piece = Piece(run, first, first, first + len(run.hashes))
+        return chain, piece, store.reader.prove_and_upload(piece, chain, file)
 
     # A run counts as used whenever one after it is, so parents come first.
     runs = [run for run in store.keeper.catalog.runs.copy().values() if run.hashes]

@@ -10,9 +10,10 @@ from tests.support.engine_simulation import SimulationError, simulate
 from warmkv.engine.engine import Engine
 from warmkv.engine.kv.block_pool import BlockPool
 from warmkv.engine.kv.manager import KVCacheManager
-from warmkv.engine.kv.snapshot import BlockSnapshot
 from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.kv.view import BlockView
 from warmkv.engine.scheduler import scheduler as scheduler_module
+from warmkv.engine.scheduler.adapter_slots import Slot
 from warmkv.engine.scheduler.scheduler import Scheduler
 from warmkv.engine.speculation.model import ModelSource
 from warmkv.engine.store.run_file import RunFile
@@ -34,6 +35,8 @@ def test_random_traffic_never_leaks_stalls_or_changes_an_answer():
         "preemptions",
         "steps planned ahead",
         "steps with a request that overtook",
+        "adapters evicted",
+        "adapters that failed to load",
         "exports",
         "imports",
         "refreshes",
@@ -95,9 +98,9 @@ def a_hash_alone_makes_a_hit(patch):
 def an_import_does_not_wait_for_the_running_step(patch):
     begin_import = Engine.begin_import
 
-    def begin_at_once(engine, chain):
+    def begin_at_once(engine, chain, start):
         in_flight, engine.in_flight = engine.in_flight, None
-        lease = begin_import(engine, chain)
+        lease = begin_import(engine, chain, start)
         engine.in_flight = in_flight
         return lease
 
@@ -151,14 +154,19 @@ def a_draft_model_trusts_any_slot_that_it_has_written(patch):
 
 
 def a_copy_for_the_store_is_not_checked_afterwards(patch):
-    patch.setattr(BlockSnapshot, "is_intact", lambda blocks: True)
+    patch.setattr(BlockView, "is_intact", lambda blocks: True)
 
 
 def a_stored_run_is_not_proved(patch):
     patch.setattr(RunFile, "prove", lambda *_: None)
 
 
+def a_step_does_not_wait_for_its_adapter(patch):
+    patch.setattr(Slot, "is_ready", True)
+
+
 FAULTS = [
+    a_step_does_not_wait_for_its_adapter,
     a_copy_for_the_store_is_not_checked_afterwards,
     a_stored_run_is_not_proved,
     a_draft_counts_though_the_one_before_it_was_wrong,

@@ -22,6 +22,7 @@ from tests.support.engines import make_request, run_requests
 from tests.support.models import edit_config, edit_tensors
 from warmkv.cli.main import main
 from warmkv.engine.errors import StartupError
+from warmkv.engine.kv.hybrid.chain import SnapshotChain
 from warmkv.engine.kv.namespace import cache_namespace
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.models.config import read_spec
@@ -387,6 +388,18 @@ def test_the_saved_sample_of_version_1_is_read_and_written_alike(tmp_path):
     )
     file.save(tmp_path / "again")
     assert load_file(tmp_path / "again")["kv"].tolist() == list(range(64))
+
+
+def test_the_saved_sample_of_a_snapshot_in_version_1_is_read():
+    path = Path(__file__).with_name("saved") / "version-1-snapshot.safetensors"
+    file = run_file.RunFile.parse(np.fromfile(path, np.uint8))
+    chain = SnapshotChain(TokenChain(range(12), 4, cache_namespace("a", "salt")), 2, 3)
+    file.prove("0123456789abcdef" * 2, chain, 3, 5)
+    assert (file.tokens.tolist(), file.kv.tolist()) == ([-1] * 8, list(range(64)))
+    assert (
+        folder.run_name("a", chain.hashes[3:])
+        == "ca978112ca1bbdca.Wc7RJVhoOblaztElWGg5uQ.safetensors"
+    )
 
 
 def test_the_cache_command_shows_sizes_and_clears_a_tenant_or_all(

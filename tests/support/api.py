@@ -12,8 +12,10 @@ from urllib.request import Request, urlopen
 import openai
 import uvicorn
 
+from warmkv.deployments.api.catalog import Catalog, Target
 from warmkv.deployments.api.contract import Delivery
 from warmkv.deployments.api.routes import build_api
+from warmkv.deployments.ingress.admission import AdmissionQueue
 from warmkv.engine.scheduler.request import TokenLogprobs, Update
 
 DEADLINE_S = 120
@@ -77,6 +79,10 @@ class ScriptedFleet:
         self.requests = []
         self.open_streams = 0
         self.health = None
+        self.queue = AdmissionQueue(512)
+
+    def refusal(self, tenant, *, ahead):
+        return self.queue.refusal(tenant, ahead)
 
     async def stream(self, request):
         self.requests.append(request)
@@ -156,7 +162,9 @@ def serve_api(settings, spec, limits, make_fleet=ScriptedFleet, *, key="none"):
         return make_fleet()
 
     fleet = loop.run_until_complete(make())
-    app = build_api(settings, spec, lambda: limits, fleet)
+    swaps = getattr(fleet, "swaps", None)
+    target = Target.load(settings, spec, lambda: limits, fleet, swaps=swaps)
+    app = build_api(settings, Catalog([target]))
     # By default it would close an idle connection just when the client's pool gives one up.
     quiet = {"log_config": None, "access_log": False}
     server = uvicorn.Server(uvicorn.Config(app, ws="none", timeout_keep_alive=3600, **quiet))

@@ -20,7 +20,7 @@ MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 TEMPLATE = "{# <think> #}" + HERMES_TEMPLATE
 
 
-def save_chat_model(folder):
+def save_chat_model(folder, **config):
     merges = [("▁", "▁"), ("▁", "a"), ("a", "b"), ('"', ":"), ("▁", '"')]
     pieces = [*SPECIAL, *MARKERS, *(f"<0x{byte:02X}>" for byte in range(256))]
     pieces += ["▁", *string.ascii_letters, *'":', *("".join(pair) for pair in merges)]
@@ -42,7 +42,8 @@ def save_chat_model(folder):
         f"{SPECIAL[START]} $A", special_tokens=[(SPECIAL[START], START)]
     )
     # As in many real models, the last rows belong to no token.
-    save_tiny_model(folder, vocab_size=len(pieces) + 9, max_position_embeddings=CONTEXT)
+    sizes = dict.fromkeys(["vocab_size", *(it for it in config if "vocab" in it)], len(pieces) + 9)
+    save_tiny_model(folder, **config | sizes, max_position_embeddings=CONTEXT)
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         bos_token=SPECIAL[START],

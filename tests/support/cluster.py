@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATIENCE_S = 240
+OPERATORS_KEY = "the-key-of-an-operator"
 RAYLET = r"\S*/raylet "
 
 
@@ -180,11 +181,10 @@ def _running(command_for, variables):
             print(server.output)  # pytest shows this when a test has failed
 
 
-def warmkv_serve(*flags, variables=None):
+def warmkv_serve(*flags):
     """Start `warmkv serve`, without waiting for it."""
     return _running(
-        lambda port, _: [BIN / "warmkv", "serve", "--port", str(port), *map(str, flags)],
-        variables or {},
+        lambda port, _: [BIN / "warmkv", "serve", "--port", str(port), *map(str, flags)], {}
     )
 
 

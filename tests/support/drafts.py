@@ -8,7 +8,7 @@ FREE_ROWS = StepCosts(weights_s=1, row_s=0)
 FREE_STEPS = StepCosts(weights_s=1e-9, row_s=0)  # for a draft model that always pays
 
 
-def speculate(engine, *sources, costs=FREE_ROWS, max_rows=None):
+def speculate(engine, *sources, costs=FREE_ROWS):
     """Give `engine` these sources, whatever it had."""
     scheduler = engine.scheduler
     scheduler.speculator = DraftSpeculator(
@@ -16,7 +16,7 @@ def speculate(engine, *sources, costs=FREE_ROWS, max_rows=None):
         sources,
         costs,
         vocab_size=scheduler.limits.vocab_size,
-        max_rows=max_rows or min(engine.runner.max_rows, scheduler.max_step_tokens),
+        max_rows=min(engine.runner.max_rows, scheduler.max_step_tokens),
         overlaps=engine.runner.overlaps,
     )
     return engine

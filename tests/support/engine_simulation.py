@@ -6,7 +6,6 @@ One seed gives one engine of a random shape, a few hundred steps of traffic, and
 """
 
 import argparse
-import logging
 import math
 import random
 import time
@@ -31,13 +30,16 @@ from tests.support.stand_in import (
     stand_in_engine,
     true_kv,
 )
+from tests.support.stand_in_adapters import StandInAdapters, stand_in_adapter
 from tests.support.stand_in_store import NO_BUDGET, StandInStore
 from warmkv.engine import engine as engine_module
 from warmkv.engine.audit import audit, audit_progress
+from warmkv.engine.errors import AdapterError
 from warmkv.engine.kv import token_chain
 from warmkv.engine.kv.eviction import LeastRecentlyUsed, eviction_policy
 from warmkv.engine.kv.reuse import AGES, CLASSES, Outlook
 from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.scheduler import adapter_slots
 from warmkv.engine.scheduler.request import Request
 from warmkv.engine.scheduler.reuse_tracker import ReuseTracker
 from warmkv.engine.scheduler.sampling_params import SamplingParams
@@ -45,7 +47,6 @@ from warmkv.engine.speculation.budget import StepCosts
 from warmkv.engine.speculation.lookup import LookupSource
 from warmkv.engine.speculation.model import ModelSource
 
-COMMAND = "python -m tests.support.engine_simulation"
 TRAFFIC_TICKS = 400
 MOST_REQUESTS = 12  # in the engine at once
 MOST_TRANSFER_TICKS = 8
@@ -103,9 +104,11 @@ class Standing(NamedTuple):
         firsts = {it.request.tenant: it for it in reversed(list(scheduler.waiting))}.values()
 
         def fits(sequence):
-            blocks = -(-len(sequence.tokens) // kv.block_size)
+            blocks = kv.blocks_needed(len(sequence.tokens))
             is_ready = underway.isdisjoint(enumerate(sequence.chain.hashes))
-            return is_ready and blocks + len(leases) <= kv.available
+            if adapter := sequence.request.adapter:
+                is_ready &= scheduler.adapters.can_hold(adapter)
+            return is_ready and blocks + scheduler.headroom <= kv.available
 
         somebody_fits = len(leases) < scheduler.max_sequences and any(map(fits, firsts))
         overtaking = {lease for it in scheduler.waiting for lease in it.overtaken_by}
@@ -113,6 +116,8 @@ class Standing(NamedTuple):
 
 
 class Episode:
+    command = "python -m tests.support.engine_simulation"
+
     def __init__(self, rng, seen):
         self.rng = rng
         self.seen = seen  # counts what has happened, to show that each path was taken
@@ -120,7 +125,7 @@ class Episode:
         block_size = rng.choice([1, 2, 2, 3, 4, 4, 16])
         self.tick = 0
         learned = eviction_policy("learned", lambda: self.tick)
-        self.engine = stand_in_engine(
+        self.engine = self.make_engine(
             blocks,
             block_size,
             max_sequences=rng.randint(1, 8),
@@ -160,6 +165,34 @@ class Episode:
             self.store.while_copying = self.step_now_and_then
         self.loading_steps = 0
         self.is_in_keeper = False
+        self.slots, self.adapters = None, {}  # the latter by namespace
+        self.unloadable = set()
+        if rng.random() < 0.25:
+            self.slots = StandInAdapters(self.engine, rng.randint(1, 2))
+            self.adapters = {it.digest: it for it in map(stand_in_adapter, "xyz")}
+            self.namespaces = [*self.namespaces, *self.adapters]
+
+    def make_engine(self, blocks, block_size, **options):
+        return stand_in_engine(blocks, block_size, **options)
+
+    def draw_fields(self, prompt):
+        return {}
+
+    def draw_import(self):
+        """A chain, and the first of its blocks that arrives."""
+        return self.draw_chain(), 0
+
+    def true_blocks(self, chain):
+        return true_kv(chain.tokens[: len(chain.hashes) * chain.block_size], chain.namespace)
+
+    def advance_adapters(self):
+        """Loads end in any order, or fail."""
+        rng, pending = self.rng, self.slots.pending
+        while pending and (rng.random() < 0.4 or self.tick % MOST_LOAD_TICKS == 0):
+            error = AdapterError("It is damaged.") if rng.random() < 0.05 else None
+            adapter = self.slots.finish_load(rng.randrange(len(pending)), error)
+            self.unloadable |= {adapter} if error else set()
+        assert not self.slots.misreads, "a request has computed with another adapter"
 
     def step_now_and_then(self):
         if self.rng.random() < 0.3:
@@ -213,7 +246,8 @@ class Episode:
 
     @property
     def token_ticks(self):
-        return 2 + (MOST_LOAD_TICKS + 1 if self.store else 0)
+        # A slot may first have to finish a load that nobody waits for any more.
+        return 2 + (MOST_LOAD_TICKS + 1) * (bool(self.store) + 2 * bool(self.slots))
 
     def run(self):
         for event in self.events:
@@ -230,12 +264,18 @@ class Episode:
         assert_clean(self.engine)
         if self.store:
             self.check_store()
+        if self.slots:
+            self.advance_adapters()
+            self.seen["adapters evicted"] += self.slots.evictions
+            self.seen["adapters that failed to load"] += self.slots.failed_loads
         self.seen["preemptions"] += self.scheduler.preemptions
         self.seen["evictions"] += self.engine.kv.stats().evicted
 
     def step(self):
         if self.store:
             self.advance_store()
+        if self.slots:
+            self.advance_adapters()
         self.tick += 1
         if self.transfers:
             self.end_transfers()
@@ -249,7 +289,9 @@ class Episode:
         audit(engine)
         audit_progress(engine, step)
         assert sum([chunk.stop - chunk.start for chunk in step.plan]) <= scheduler.max_step_tokens
-        is_excused = not oldest or oldest.is_loading or engine.kv.transfers
+        is_excused = not oldest or oldest.is_held_up or engine.kv.transfers
+        if oldest and oldest.request.adapter in self.unloadable:
+            is_excused = is_excused or oldest.request.id not in scheduler.sequences
         if not is_excused and before.leases[0] not in before.overtaking:
             chunks = step.plan + earlier.plan if earlier else step.plan
             assert oldest in [chunk.sequence for chunk in chunks], "the oldest stands still"
@@ -279,7 +321,7 @@ class Episode:
         leases = {*scheduler.running.values(), *(chunk.lease for chunk in step.plan)}
         if leases.issubset(before.leases):
             assert not before.somebody_fits, "a tenant waits although there is room for it"
-            is_for_a_block = before.available < len(before.leases)
+            is_for_a_block = before.available < len(before.leases) * scheduler.kv.growth
             has_preempted = scheduler.preemptions > before.preemptions
             assert is_for_a_block or not has_preempted, "a preemption has admitted nobody"
         # A tenant that runs nothing waits for those that do, and then for one turn of each other.
@@ -298,7 +340,10 @@ class Episode:
     def check(self, update):
         request, answer, reason, prompt_logprobs = self.open[update.request_id]
         if update.finish_reason == "error":
-            assert request.id in self.runner.doomed, "another request's failure has spread"
+            is_unloadable = request.adapter in self.unloadable and "damaged" in update.error
+            assert is_unloadable or request.id in self.runner.doomed, (
+                "another request's failure has spread"
+            )
         elif update.finish_reason != "abort":
             assert update.prompt_logprobs == (prompt_logprobs.pop() if prompt_logprobs else None)
             expected = answer.popleft() if answer else (None, None)
@@ -338,7 +383,9 @@ class Episode:
             "namespace": rng.choice(self.namespaces),
             "outlook": self.draw_outlook(),
             "priority": rng.choice([0, 0, 0, -1, 1]),
+            **self.draw_fields(prompt),
         }
+        fields["adapter"] = self.adapters.get(fields["namespace"])
         request = Request(**fields)
         answer, reason = expected_answer(request, limits)
         tokens = [token for token, _ in answer]
@@ -395,9 +442,10 @@ class Episode:
         self.hold(self.engine.kv.begin_export(self.draw_chain()), True, "exports")
 
     def import_(self):
-        if lease := self.engine.begin_import(chain := self.draw_chain()):
+        chain, start = self.draw_import()
+        if lease := self.engine.begin_import(chain, start):
             size, succeeds = chain.block_size, self.rng.random() < 0.7
-            kv = true_kv(chain.tokens[: len(lease.block_ids) * size], chain.namespace)
+            kv = self.true_blocks(chain)
             if not succeeds:
                 kv = array("Q", [GARBAGE] * len(kv))
             self.runner.write(lease.block_ids, kv, lease.shared * size)
@@ -420,25 +468,22 @@ class Episode:
             _, lease, is_whole = transfer
             if is_whole:
                 kv = self.runner.read(lease.block_ids)
-                tokens = lease.chain.tokens[: len(kv)]
-                assert kv == true_kv(tokens, lease.chain.namespace), (
-                    "a transfer's blocks have changed"
-                )
+                expected = self.true_blocks(lease.chain)[: len(kv)]
+                assert kv == expected, "a transfer's blocks have changed"
             self.engine.kv.end_transfer(lease, written=is_whole)
             audit(self.engine)
 
 
 @contextmanager
 def _without_failure_logs():
-    level = engine_module.logger.level
-    engine_module.logger.setLevel(logging.CRITICAL)
-    try:
+    with (
+        mock.patch.object(engine_module.logger, "disabled", True),
+        mock.patch.object(adapter_slots.logger, "disabled", True),
+    ):
         yield
-    finally:
-        engine_module.logger.setLevel(level)
 
 
-def simulate(first_seed, steps):
+def simulate(first_seed, steps, episode=Episode):
     """Run consecutive seeds until they have made `steps` steps. Returns counts of what happened."""
     seen = Counter()
     with _without_failure_logs():
@@ -448,23 +493,23 @@ def simulate(first_seed, steps):
             collides = rng.random() < 0.15
             try:
                 with weak_hashes(rng.choice([0, 2, 4])) if collides else nullcontext():
-                    Episode(rng, seen).run()
+                    episode(rng, seen).run()
             except Exception as error:
                 raise SimulationError(
-                    f"{error!r}. Replay it with: {COMMAND} --first-seed {seed} --steps 1"
+                    f"{error!r}. Replay it with: {episode.command} --first-seed {seed} --steps 1"
                 ) from error
             seen["seeds"] += 1
             seen["seeds with colliding hashes"] += collides
     return seen
 
 
-def main():
-    parser = argparse.ArgumentParser(prog=COMMAND, description=__doc__.splitlines()[0])
+def main(episode=Episode):
+    parser = argparse.ArgumentParser(prog=episode.command, description=__doc__.splitlines()[0])
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=10_000_000, help="at least this many")
     arguments = parser.parse_args()
     started = time.process_time()
-    seen = simulate(arguments.first_seed, arguments.steps)
+    seen = simulate(arguments.first_seed, arguments.steps, episode)
     for name, times in sorted(seen.items()):
         print(f"{times:>12,}  {name}")
     print(

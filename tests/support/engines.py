@@ -5,6 +5,7 @@ from collections import defaultdict
 from itertools import count
 
 from warmkv.engine.audit import audit, audit_progress
+from warmkv.engine.kv.namespace import cache_namespace
 from warmkv.engine.scheduler.request import Request
 from warmkv.engine.scheduler.sampling_params import SamplingParams
 
@@ -32,6 +33,8 @@ def make_request(
     output=(),
     outlook=None,
     priority=0,
+    adapter=None,
+    stable_tokens=None,
     **params,
 ):
     """A greedy request that ignores end tokens, unless `params` say otherwise."""
@@ -42,10 +45,12 @@ def make_request(
         seed=seed,
         choice=choice,
         tenant=tenant,
-        namespace=namespace,
+        namespace=cache_namespace(tenant, namespace, adapter.digest) if adapter else namespace,
+        adapter=adapter,
         output=tuple(output),
         outlook=outlook,
         priority=priority,
+        stable_tokens=stable_tokens,
     )
 
 
@@ -128,5 +133,6 @@ def assert_clean(engine):
     assert not any([engine.has_work, engine.kv.transfers, scheduler.running])
     assert not any([scheduler.waiting._lines, scheduler._running_by_tenant])
     assert not (scheduler.store and (scheduler.store.loader.loads or scheduler.store._offered))
-    assert not any(block.holders for block in pool.blocks)
-    assert len(pool.free) + len(pool.cached) == len(pool.blocks)
+    attached = getattr(pool, "idle_blocks", 0)  # each counts its attachment as a holder
+    assert sum(block.holders for block in pool.blocks) == attached
+    assert len(pool.free) + pool.num_cached + attached == len(pool.blocks)

@@ -102,6 +102,8 @@ def _attend(q, blocks, length, k, v, causal, window_size, softmax_scale, softcap
     scores *= softmax_scale or q.shape[-1] ** -0.5
     if softcap > 0:
         scores = softcap * (scores / softcap).tanh()
-    values = values.flatten(1, 2).masked_fill((key >= length)[:, None, None], 0)
+    # Its tiles of keys begin with the window's, and none crosses a multiple of 256.
+    is_skipped = (key // 256 < (aligned[0] - left) // 256) & (left >= 0)
+    values = values.flatten(1, 2).masked_fill(((key >= length) | is_skipped)[:, None, None], 0)
     weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
     return torch.einsum("hqk,khd->qhd", weights, values).to(q.dtype)

@@ -17,6 +17,7 @@ from ray import serve
 from tests.support.cluster import wait_until
 from tests.support.engines import assert_clean
 from warmkv.deployments import app, ray_compat
+from warmkv.deployments.planner import ENGINE
 from warmkv.deployments.ray_compat import replica_name
 from warmkv.deployments.replica.deployment import Replica
 from warmkv.engine.errors import StartupError
@@ -95,6 +96,18 @@ class Probe:
         finally:
             self._call(_release_long_texts)
 
+    @contextlib.contextmanager
+    def blocked(self, folder):
+        """Calls to its actor queue up for as long as this block lasts."""
+        flag = folder / "blocked"
+        blocking = self._actor.__ray_call__.remote(_block, flag)
+        wait_until(flag.exists, "it is blocked")
+        try:
+            yield
+        finally:
+            flag.unlink()
+            ray.get(blocking)
+
     def holds_a_text(self):
         return self.get("holds_a_text")
 
@@ -102,12 +115,12 @@ class Probe:
         return ray.get(self._actor.__ray_call__.remote(function, *arguments), timeout=120)
 
 
-def state(deployment=ray_compat.ENGINE):
+def state(deployment=ENGINE):
     states = asyncio.run(ray_compat.deployment_states(APP))
     return states.get(deployment, ray_compat.DeploymentState(0, {}, None))
 
 
-def running(deployment=ray_compat.ENGINE):
+def running(deployment=ENGINE):
     return {probe.name: probe for probe in map(Probe, state(deployment).running)}
 
 
@@ -138,12 +151,20 @@ def _served():
     return serve.get_replica_context().servable_object
 
 
+def _find(path):
+    """In an ingress, a path may begin with `fleet`, which is that of its first model."""
+    served = _served()
+    if path.startswith("fleet."):
+        served, path = next(served.models.fleets()), path.removeprefix("fleet.")
+    return attrgetter(path)(served)
+
+
 def _get(_, path):
-    return attrgetter(path)(_served())
+    return _find(path)
 
 
 def _count(_, path):
-    return len(attrgetter(path)(_served()))
+    return len(_find(path))
 
 
 def _set(_, path, value):
@@ -161,7 +182,12 @@ def _on_engine(_, function):
 
 
 def _known_blocks(_, hashes):
-    return _served().fleet.placer.history.known_blocks(hashes)
+    return _find("fleet.placer.history").known_blocks(hashes)
+
+
+def _block(_actor, flag):
+    flag.touch()
+    wait_until(lambda: not flag.exists(), "it is released")
 
 
 def _freeze(_):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 from pathlib import Path
 
 import torch
@@ -26,6 +27,50 @@ TINY = {
     "eos_token_id": 2,
 }
 
+# Models whose cache is more than full pages, as arguments of `save_tiny_model`.
+_DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 36,
+}
+_SHARED_EXPERT = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 40,
+}
+QWEN3_5 = _DELTA | {"model_type": "qwen3_5_text"}
+QWEN3_5_MOE = _DELTA | _SHARED_EXPERT | {"model_type": "qwen3_5_moe_text"}
+QWEN3_NEXT = _DELTA | _SHARED_EXPERT | {"model_type": "qwen3_next", "mlp_only_layers": [1]}
+GRANITE_4_H = {
+    "model_type": "granitemoehybrid",
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "num_local_experts": 0,
+    "shared_intermediate_size": 88,
+    "attention_multiplier": 0.3,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 20,
+    "mamba_chunk_size": 16,
+}
+GEMMA_4 = {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 21,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "head_dim": 12,
+    "global_head_dim": 24,
+    "hidden_size_per_layer_input": 20,
+    "vocab_size_per_layer_input": 301,
+    "final_logit_softcapping": 4.0,
+}
+
 
 def save_tiny_model(folder, model_type="llama", dtype=torch.float32, **config):
     """Write a random checkpoint, without a tokenizer. Returns the same model in float32."""
@@ -34,14 +79,18 @@ def save_tiny_model(folder, model_type="llama", dtype=torch.float32, **config):
     model = AutoModelForCausalLM.from_config(
         described, attn_implementation="eager"
     )  # has soft caps
+    scalars = {name: it for name, it in model.named_buffers() if name.endswith("layer_scalar")}
+    saved = dict(model.named_parameters()) | scalars
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        for name, parameter in saved.items():
             if parameter.ndim == 1 or name.endswith(
                 "bias"
             ):  # norms start as ones and biases as zeros, which hides faults
                 parameter += 0.2 * torch.randn_like(parameter)
+            if name.endswith("A_log"):  # as it starts, a state is all but gone after one token
+                parameter -= 5
             parameter.copy_(parameter.to(dtype))
-    weights = {name: tensor.to(dtype) for name, tensor in model.named_parameters()}
+    weights = {name: tensor.to(dtype) for name, tensor in saved.items()}
     model.save_pretrained(folder, state_dict={name: w.detach() for name, w in weights.items()})
     model.config.dtype = dtype
     model.config.save_pretrained(folder)
@@ -60,3 +109,15 @@ def edit_tensors(folder, edit):
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     edit(tensors)
     save_file(tensors, path)
+
+
+def retrained(source, folder):
+    """A copy of a checkpoint in which every tensor has other values, and is still valid."""
+
+    def roll(tensors):
+        for name, it in tensors.items():
+            rolled = it.flatten().view(torch.uint8).roll(it.itemsize)
+            tensors[name] = rolled.view(it.dtype).view(it.shape)
+
+    edit_tensors(shutil.copytree(source, folder), roll)
+    return folder

@@ -55,20 +55,19 @@ class RoutedReplicas:
         )
         return (router or self.router).route(chain, reusable, self.reports, now)
 
-    def send(self, prompt, *, namespace="", max_tokens=1, router=None):
+    def send(self, prompt, *, namespace="", max_tokens=1):
         """Route and queue a request. Returns the replica's name and the request."""
-        router = router or self.router
         request = make_request(prompt, namespace=namespace, max_tokens=max_tokens)
-        route = self.route(prompt, namespace, router=router)
-        router.place(request.id, route, route.ranked[0], now=0)
+        route = self.route(prompt, namespace)
+        self.router.place(request.id, route, route.ranked[0], now=0)
         self.replicas[route.ranked[0]].add(request)
         return route.ranked[0], request
 
-    def serve(self, prompt, *, report=True, router=None, **fields):
+    def serve(self, prompt, *, report=True, **fields):
         """Send a request and see it to its end. Returns the replica's name and the updates."""
-        name, request = self.send(prompt, router=router, **fields)
+        name, request = self.send(prompt, **fields)
         updates = self.replicas[name].drain()
-        (router or self.router).finish(request.id)
+        self.router.finish(request.id)
         if report:
             self.publish_reports()
         return name, updates

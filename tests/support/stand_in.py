@@ -15,6 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 from tests.support.engines import Driver, assert_clean
 from warmkv.engine.engine import Engine
+from warmkv.engine.kv.hybrid.manager import HybridCacheManager
 from warmkv.engine.kv.manager import KVCacheManager
 from warmkv.engine.scheduler.request import TokenLimits, TokenLogprobs
 from warmkv.engine.scheduler.scheduler import Scheduler
@@ -41,15 +42,28 @@ def stand_in_engine(
     end_tokens=frozenset(),
     caching=True,
     overlaps=False,
+    layout=None,
     **cache_options,
 ):
+    """With a `layout`, the model is a hybrid one."""
+    if layout:
+        from tests.support.stand_in_hybrid import StandInHybridRunner  # which imports this
+
+        runner = StandInHybridRunner(
+            blocks, block_size, vocab_size, overlaps, layout, max_sequences
+        )
+        slots = runner if layout.state else None
+        kv = HybridCacheManager(blocks, block_size, layout, slots, caching=caching, **cache_options)
+    else:
+        runner = StandInRunner(blocks, block_size, vocab_size, overlaps)
+        kv = KVCacheManager(blocks, block_size, caching=caching, **cache_options)
     scheduler = Scheduler(
-        KVCacheManager(blocks, block_size, caching=caching, **cache_options),
-        TokenLimits(vocab_size, max_model_len or blocks * block_size, end_tokens),
+        kv,
+        TokenLimits(vocab_size, max_model_len or kv.longest_sequence, end_tokens),
         max_sequences=max_sequences,
         max_step_tokens=max_step_tokens,
     )
-    return Engine(scheduler, StandInRunner(blocks, block_size, vocab_size, overlaps))
+    return Engine(scheduler, runner)
 
 
 class StandInDriver(Driver):
@@ -125,6 +139,7 @@ class Row(NamedTuple):
     samples: bool
     scores_prompt: bool
     is_draft: bool
+    held: object = None  # what a hybrid model's lease has besides
 
 
 class StandInRunner:
@@ -206,16 +221,16 @@ class StandInRunner:
         return Row(sequence.request, tokens, chunk.start, table, *flags)
 
     def _run(self, row, spoilt):
-        request, tokens, start, table, samples, scores_prompt, _ = row
+        request, tokens, start, table, samples, scores_prompt, *_ = row
         tokens = tokens or [self._sampled[request.id] or 0]
         self.computed_tokens += len(tokens)
         kv = self.read(table)
         del kv[start:]
         if spoilt:
-            self.write(table, kv + array("Q", [GARBAGE] * len(tokens)), start)
+            self._spoil(row, kv + array("Q", [GARBAGE] * len(tokens)))
             return ChunkResult(fault=Fault.NUMBERS, error="The logits are not finite.")
-        extend_kv(kv, kv[-1] if start else first_state(request.namespace), tokens)
-        self.write(table, kv, start)
+        extend_kv(kv, self._carried(row, kv, tokens), tokens)
+        self._store(row, kv)
         result = ChunkResult()
         if samples:
             result.token, result.logprobs = predict(kv, request.seed, self.vocab_size)
@@ -223,3 +238,13 @@ class StandInRunner:
             lengths = range(start + 1, min(len(kv) + 1, len(request.prompt)))
             result.prompt_logprobs = [predict(kv[:length], 0, 1)[1] for length in lengths]
         return result
+
+    def _carried(self, row, kv, tokens):
+        """The number from which the KV of the row's `tokens` follows."""
+        return kv[-1] if row.start else first_state(row.request.namespace)
+
+    def _store(self, row, kv):
+        self.write(row.table, kv, row.start)
+
+    def _spoil(self, row, kv):
+        self._store(row, kv)

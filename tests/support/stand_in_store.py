@@ -10,8 +10,8 @@ import numpy as np
 from warmkv.engine.scheduler.rates import Rates
 from warmkv.engine.store.catalog import Run
 from warmkv.engine.store.keeper import Keeper, StoreLimits
-from warmkv.engine.store.loader import Loader
 from warmkv.engine.store.run_file import DamagedFileError, RunFile
+from warmkv.engine.store.snapshot_loader import loader_for
 from warmkv.engine.store.store import KVStore
 
 FINGERPRINT = "stand-in"
@@ -42,8 +42,9 @@ class StandInStore(KVStore):
         self.folder, self._runner = folder or Folder(), engine.runner
         self.jobs, self.reads = deque(), deque()
         self.while_copying = lambda: None
-        keeper = Keeper(self, Limits(quota_blocks, blocks_per_day, 1), self.folder.clock)
-        loader = Loader(engine.kv, keeper, self, Rates())
+        limits = Limits(quota_blocks, blocks_per_day, 1, engine.kv.layout is not None)
+        keeper = Keeper(self, limits, self.folder.clock)
+        loader = loader_for(engine.kv, keeper, self, Rates())
         super().__init__(engine.kv, keeper, loader, self.jobs.append, self.folder.clock)
         engine.scheduler.store = self
 

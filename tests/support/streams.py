@@ -49,6 +49,12 @@ class Stream:
         return replica_of(self.response)
 
     @property
+    def fingerprint(self):
+        """The one that all chunks so far have."""
+        [only] = {chunk["system_fingerprint"] for chunk in self._chunks}
+        return only
+
+    @property
     def text(self):
         """What has been read so far."""
         choices = [choice for chunk in self._chunks for choice in chunk["choices"]]

@@ -1,0 +1,1 @@
+"""The cache of a model with recurrent or sliding-window layers. docs/hybrid.md describes it."""

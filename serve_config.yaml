@@ -21,6 +21,12 @@ controller_options:
       RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824"
       # A frozen replica's streams move on at once, without waiting for it to drain.
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      # A proxy that has died is replaced in seconds, and not after half a minute.
+      RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "0.1"
+      # On a busy machine a proxy needs more than 5 s to start, and Serve would give up.
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "60"
+      # Or ingresses on other nodes than the proxy's would get no request.
+      RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING: "0"
       # Serve calls what Ray has deprecated.
       PYTHONWARNINGS: "ignore::DeprecationWarning"
 

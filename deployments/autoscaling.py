@@ -1,9 +1,10 @@
-"""Joins Ray Serve's autoscaler to the scaling rule. This runs in Serve's controller."""
+"""Joins Ray Serve's autoscaler to the scaling rules. This runs in Serve's controller."""
 
 from typing import Any
 
 from ray.serve.config import AutoscalingContext
 
+from warmkv.deployments.routing.ingress_scaling import CORES, desired_ingresses
 from warmkv.deployments.routing.scaling import Signals, desired_replicas
 
 
@@ -24,3 +25,9 @@ class SaturationPolicy:
             target_ttft_s=self._target_ttft_s,
         )
         return replicas, {}
+
+
+def ingress_policy(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+    averages = (context.aggregated_metrics or {}).get(CORES, {})
+    cores = [averages[replica] for replica in context.running_replicas if replica in averages]
+    return desired_ingresses(cores, target=context.target_num_replicas), {}

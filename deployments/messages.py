@@ -7,7 +7,10 @@ from prometheus_client import Metric
 
 from warmkv.deployments.routing.fleet_history import Sighting
 from warmkv.deployments.routing.transfers import Pull
+from warmkv.engine.errors import SwapError
 from warmkv.engine.kv.fingerprint import Fingerprint
+from warmkv.engine.kv.hybrid.layout import HybridLayout
+from warmkv.engine.models.checkpoint import Checkpoint
 from warmkv.engine.scheduler.request import Request, Update
 
 Answer = TypeVar("Answer")
@@ -23,6 +26,7 @@ class Profile(NamedTuple):
     fingerprint: Fingerprint
     max_model_len: int
     kv_bytes_per_token: int
+    layout: HybridLayout | None = None
 
 
 class Call(NamedTuple):
@@ -39,6 +43,8 @@ class Tokens(NamedTuple):
 
 
 class SeenPrefixes(NamedTuple):
+    model_version: str
+    deployment: str
     news: list[Sighting]
 
 
@@ -71,3 +77,24 @@ class GetMetrics(Question[list[Metric]]):
 class ForgetTenant(Question[bool]):
     tenant: str
     with_store: bool
+
+
+@dataclass
+class StageWeights(Question[str | SwapError]):
+    """Read and check them. The answer is their version."""
+
+    checkpoint: Checkpoint
+
+
+@dataclass
+class DropWeights(Question[None]):
+    version: str  # staged in vain
+
+
+class Followed(NamedTuple):
+    version: str  # as in `Request`
+    ended_choices: int  # by the swap to it
+
+
+class FollowSwap(Question[Followed]):
+    """The record of the model's swaps has changed."""

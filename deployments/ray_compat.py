@@ -1,28 +1,41 @@
-"""Every use of a name, format or message that Ray keeps private. A test pins them.
+"""The names, formats and messages that Ray keeps private, but for haproxy.py's. Tests pin them.
 
 A replica's address is its actor's name. Asking the controller wakes no replica.
 """
 
 import asyncio
+import contextvars
 import functools
+import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
+from ray import serve
+from ray._private.state import available_resources_per_node
 from ray.exceptions import RayError
+from ray.experimental import internal_kv
+from ray.serve._private.common import DeploymentID
+from ray.serve._private.config import DeploymentConfig
+from ray.serve.generated.serve_pb2 import (  # type: ignore[attr-defined]
+    DeploymentStatusInfo,
+    StatusOverview,
+)
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import ReplicaID
+from ray.serve.schema import ServeDeploySchema
 
+from warmkv.deployments.haproxy import PUBLIC_HOST
 from warmkv.deployments.messages import ChannelError
 
 SERVE_NAMESPACE = "serve"
 CONTROLLER = "SERVE_CONTROLLER_ACTOR"
-ENGINE = "Engine"
 INGRESS = "Ingress"
 TIMEOUT_S = 10.0
+BUILD_TIMEOUT_S = 120.0
 # Resources that put an actor on the head, the one node that no autoscaler removes.
 ON_HEAD = {"node:__internal_head__": 0.001}
 
@@ -48,6 +61,35 @@ class DeploymentState:
         return max(waits, default=0)
 
 
+@dataclass(frozen=True)
+class Deployed:
+    """A deployment of the config before."""
+
+    version: str
+    user_config: Any
+    cpus: float  # that each replica reserves
+    surge_percent: int
+    running: int
+    has_failed: bool
+
+
+class _VersionedConfig(DeploymentConfig):
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "version":
+            super().__setattr__(name, value)
+
+
+def pin_version(deployment: serve.Deployment, version: str) -> None:
+    """Serve replaces the replicas when this changes. Its own choice is a hash of all `args`."""
+    fields: dict[str, Any] = dict(deployment._deployment_config) | {"version": version}
+    deployment._deployment_config = _VersionedConfig.model_construct(**fields)
+
+
+def free_resources() -> list[dict[str, float]]:
+    """Those of each node."""
+    return list(available_resources_per_node().values())
+
+
 def own_address() -> str:
     return ray.get_runtime_context().get_actor_name() or ""
 
@@ -66,14 +108,15 @@ async def run_in_replica(
 ) -> None:
     try:
         async with asyncio.timeout(timeout_s):
-            await _actor(address).__ray_call__.remote(function, argument)
+            await _submit(_actor(address).__ray_call__, function, argument)
     except (RayError, ValueError, TimeoutError) as error:
         cause = type(error).__name__
         raise ChannelError(f"{replica_name(address)} could not be reached: {cause}.") from error
 
 
-def start_router(handle: DeploymentHandle[Any], method: str) -> DeploymentHandle[Any]:
-    """Start the handle's router now, on this event loop. Returns a handle that calls `method`."""
+def start_router(app: str, deployment: str, method: str) -> DeploymentHandle[Any]:
+    """A handle that calls `method`. Its router starts now, on this event loop."""
+    handle: DeploymentHandle[Any] = DeploymentHandle(deployment, app)
     handle._init(_run_router_in_separate_loop=False)
     # Over gRPC, Serve would learn that a replica has accepted a call only when the call ends.
     return handle.options(method_name=method, _by_reference=True)
@@ -101,37 +144,68 @@ async def deployment_states(app: str) -> dict[str, DeploymentState]:
 
 async def _states_between_configs(app: str, details: dict[str, Any]) -> dict[str, DeploymentState]:
     """Serve lists no deployment while it builds a new config, or after it has refused one."""
-    states = {
+    is_refused = details.get("status") == "DEPLOY_FAILED"  # until the next config, none is woken
+    return {
         deployment.name: DeploymentState(
-            len(replicas), {address_of(it.replica_id): "RUNNING" for it in replicas}, None
+            len(replicas),
+            {address_of(it.replica_id): "RUNNING" for it in replicas},
+            None if replicas else _last_line(details["message"]),
         )
         for deployment, replicas in (await _ask(lambda it: it._all_running_replicas)).items()
-        if deployment.app_name == app and replicas
+        if deployment.app_name == app and (replicas or is_refused)
     }
-    if details.get("status") == "DEPLOY_FAILED":  # and until the next config, none is woken
-        states.setdefault(ENGINE, DeploymentState(0, {}, _last_line(details["message"])))
-    return states
 
 
-def reserved_cpus() -> float | None:
-    """What each replica of the config before has. None at a first start, or while it sleeps."""
+def deployed_before(args: Mapping[str, Any] | None) -> dict[str, Deployed]:
+    """By name, the deployments of the application that is being built from `args`."""
     try:
         it = _actor(CONTROLLER)
-        asked = (
-            it.get_serve_instance_details,
-            it.list_deployments_internal,
-            it._all_running_replicas,
+    except ValueError:
+        return {}
+    asked = (it.get_app_configs, it.list_deployments_internal, it._all_running_replicas)
+    # An error here fails the build, since a guess would replace replicas that should stay.
+    apps, infos, running = ray.get([one.remote() for one in asked], timeout=BUILD_TIMEOUT_S)
+    # Serve does not tell a builder its application.
+    ours = [name for name, app in apps.items() if app.args == args]
+    infos = {key: info for key, (info, _) in infos.items() if not ours or key.app_name == ours[0]}
+    asking = [it.get_deployment_status.remote(key.name, key.app_name) for key in infos]
+    statuses = ray.get(asking, timeout=BUILD_TIMEOUT_S)
+    return {
+        key.name: Deployed(
+            info.version,
+            info.deployment_config.user_config,
+            info.replica_config.ray_actor_options["num_cpus"],
+            info.deployment_config.max_surge_percent,
+            len(running.get(key, ())),
+            bool(start_failure(DeploymentStatusInfo.FromString(status or b"").message)),
         )
-        details, configs, running = ray.get([one.remote() for one in asked], timeout=TIMEOUT_S)
-    except (RayError, ValueError):
-        return None
-    # Serve does not tell a builder its application, but lists that one without deployments.
-    apps = details["applications"]
-    ours = [name for name, app in apps.items() if not app["deployments"]] or list(apps)
-    for deployment, (config, _) in configs.items():
-        if deployment.name == ENGINE and deployment.app_name in ours and running.get(deployment):
-            return float(config.replica_config.ray_actor_options["num_cpus"])
-    return None
+        for (key, info), status in zip(infos.items(), statuses, strict=True)
+    }
+
+
+async def ingress_user_config(app: str) -> Any:
+    config = await _ask(lambda it: it.get_deployment_config, DeploymentID(INGRESS, app))
+    return config and config.user_config
+
+
+async def last_deployed_at(app: str) -> float:
+    status = StatusOverview.FromString(await _ask(lambda it: it.get_serve_status, app))
+    return float(status.app_status.deployment_timestamp)
+
+
+async def build_again(app: str, more_args: Mapping[str, Any]) -> None:
+    """Deploy the cluster's config once more, under the same time, unless Serve is building it."""
+    details = await _ask(lambda it: it.get_serve_instance_details)
+    ours = details["applications"].get(app, {})
+    configs = await _ask(lambda it: it.get_app_configs)
+    if ours.get("deployments") and app in configs:
+        configs[app].args = configs[app].args | more_args
+        config = ServeDeploySchema(
+            applications=list(configs.values()),
+            target_capacity=details["target_capacity"],
+            config_id=details["applied_config_id"],
+        )
+        await _ask(lambda it: it.apply_config, config, ours["last_deployed_time_s"])
 
 
 async def begin_deletion(app: str) -> None:
@@ -144,8 +218,19 @@ async def has_application(app: str) -> bool:
 
 
 async def http_address() -> tuple[str, int]:
-    options = await _ask(lambda it: it.get_http_config)
-    return options.host, options.port
+    """Waits however long it takes: without the controller, nothing else could start either."""
+    options = await _ask(lambda it: it.get_http_config, timeout_s=None)
+    return os.environ.get(PUBLIC_HOST, options.host), options.port
+
+
+async def read_value(key: str) -> str | None:
+    """From the cluster's own key-value store, which lasts as long as the cluster."""
+    value = await _in_store(internal_kv._internal_kv_get, key)
+    return None if value is None else str(value.decode())
+
+
+async def write_value(key: str, value: str) -> None:
+    await _in_store(internal_kv._internal_kv_put, key, value)
 
 
 def start_failure(status_message: str) -> str | None:
@@ -161,12 +246,31 @@ def _last_line(message: str) -> str:
     return message.strip().rpartition("\n")[2]
 
 
-async def _ask(method: Callable[[Any], Any], *arguments: object) -> Any:
+async def _ask(
+    method: Callable[[Any], Any], *arguments: object, timeout_s: float | None = TIMEOUT_S
+) -> Any:
     try:
-        async with asyncio.timeout(TIMEOUT_S):
-            return await method(_actor(CONTROLLER)).remote(*arguments)
+        async with asyncio.timeout(timeout_s):
+            return await _submit(method(_actor(CONTROLLER)), *arguments)
     except (RayError, ValueError, TimeoutError) as error:
         raise ChannelError("Ray Serve's controller does not answer.") from error
+
+
+def _submit(method: Any, *arguments: object) -> Any:
+    """Call an actor's method on behalf of no request.
+
+    Ray cancels the calls that were made in a request's context along with that request. But a
+    message that one request has started may carry the tokens, or the pull, of many others.
+    """
+    return contextvars.Context().run(method.remote, *arguments)
+
+
+async def _in_store(function: Callable[..., Any], *arguments: str) -> Any:
+    try:
+        async with asyncio.timeout(TIMEOUT_S):
+            return await asyncio.to_thread(function, *arguments, namespace="warmkv")
+    except (RayError, TimeoutError) as error:
+        raise ChannelError("Ray's head node does not answer.") from error
 
 
 @functools.lru_cache(maxsize=1024)

@@ -51,6 +51,11 @@ class SideChannel:
         """Returns once the message is queued on the other's event loop."""
         await run_in_replica(address, _receive, message, timeout_s=DELIVERY_TIMEOUT_S)
 
+    @staticmethod
+    async def ping(address: str) -> None:
+        """Returns once the other's event loop has run."""
+        await run_in_replica(address, _ignore, None, timeout_s=DELIVERY_TIMEOUT_S)
+
     async def ask(
         self, address: str, question: Question[Answer], *, timeout_s: float = DELIVERY_TIMEOUT_S
     ) -> Answer:
@@ -70,7 +75,7 @@ class SideChannel:
             raise result
         return result
 
-    def notify(self, address: str, question: Question[None]) -> None:
+    def notify(self, address: str, question: Question[Any]) -> None:
         """`ask` in the background, where nothing depends on the message's arrival."""
         self._start(self.ask(address, question))
 
@@ -96,6 +101,10 @@ class SideChannel:
     def _on_answer(self, answered: _Answered) -> None:
         if (answer := self._questions.get(answered.number)) and not answer.done():
             answer.set_result(answered.result)
+
+
+def _ignore(_actor: object, _message: object) -> None:
+    pass
 
 
 def _receive(_actor: object, message: object) -> None:

@@ -72,8 +72,8 @@ def start(monkeypatch):
     def start(*flags):
         with mock.patch.dict(os.environ), mock.patch("warmkv.cli.serve._start") as started:
             started.side_effect = KeyboardInterrupt
-            monkeypatch.setattr("warmkv.cli.serve._own_processes", nullcontext)
-            monkeypatch.setattr("warmkv.cli.serve._check_address", lambda host, port: None)
+            monkeypatch.setattr("warmkv.cli.serve.own_processes", nullcontext)
+            monkeypatch.setattr("warmkv.cli.serve._check_address", lambda host, port: host)
             main(["serve", *map(str, flags)])
             return started.call_args and (*started.call_args.args, dict(os.environ))
 
@@ -86,8 +86,8 @@ def test_serve_takes_the_shipped_config_as_editors_save_it_and_flags_override_it
 ):
     text = SHIPPED.read_text().replace("port: 8000", "port: 8123").replace('S: "0.5"', 'S: "0.7"')
     (file := tmp_path / "config.yaml").write_text(text, encoding, newline="\r\n")
-    settings, _, host, port, variables = start("--config", file, "--min-replicas", 0)
-    assert (host, port) == ("127.0.0.1", 8123)
+    settings, _, front, port, variables = start("--config", file, "--min-replicas", 0)
+    assert (front.serve_host, port) == ("127.0.0.1", 8123)
     assert (settings.model, settings.min_replicas) == ("HuggingFaceTB/SmolLM2-360M-Instruct", 0)
     assert variables["RAY_SERVE_CONTROL_LOOP_INTERVAL_S"] == "0.7"
     assert start("--config", file, "--port", 9000)[3] == 9000
@@ -119,6 +119,7 @@ def test_a_command_line_for_vllm_starts_the_same_server_and_says_what_it_leaves_
         -tp 1 -dp 2
         --max_model_len=32k --gpu-memory-utilization 0.8 --kv-cache-dtype fp8 -q awq
         --enable-auto-tool-choice --tool-call-parser hermes --trust-remote-code
+        --mamba-cache-mode align --mamba-ssm-cache-dtype float16
         --allowed-origins ["*"] --speculative-config {"method":"ngram"} --download-dir /models"""
     settings, _, _, _, variables = start(*command.split())
     assert settings == ServerSettings(
@@ -140,6 +141,7 @@ def test_a_command_line_for_vllm_starts_the_same_server_and_says_what_it_leaves_
     )
     notices = capsys.readouterr().err
     assert "--tool-call-parser has no effect: the formats" in notices
+    assert "--mamba-ssm-cache-dtype has no effect: a recurrent state is always float32" in notices
     assert "sk-" not in notices
 
 
@@ -235,7 +237,7 @@ def test_the_hub_is_imported_only_once_its_folder_is_known(tmp_path):
 
 async def test_a_stop_ends_long_requests_so_that_the_store_is_written(monkeypatch):
     """A stand-in for Serve, which lists no replica once it has begun to delete them."""
-    states = {ray_compat.ENGINE: ray_compat.DeploymentState(1, {"busy": "RUNNING"}, None)}
+    states = {"Engine": ray_compat.DeploymentState(1, {"busy": "RUNNING"}, None)}
     tell = mock.AsyncMock()
     for name, effect in {
         "deployment_states": lambda app: dict(states),

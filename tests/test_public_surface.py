@@ -105,18 +105,25 @@ def private_uses(source):
                     yield name
 
 
-def test_only_one_module_uses_rays_private_names():
+def test_only_two_modules_use_rays_private_names():
     files = [*ROOT.glob("deployments/**/*.py"), *ROOT.glob("warmkv/cli/*.py")]
     uses = {file.name: set(private_uses(file.read_text())) for file in files}
     assert {name: found for name, found in uses.items() if found} == {
+        "haproxy.py": {"ray.serve._private"},  # it is imported before Ray may be
         "ray_compat.py": {
             "__ray_call__",
             "_all_running_replicas",
             "_by_reference",
+            "_deployment_config",
             "_init",
+            "_internal_kv_get",
+            "_internal_kv_put",
             "_run_router_in_separate_loop",
+            "ray._private.state",
+            "ray.serve._private.common",
+            "ray.serve._private.config",
             "to_full_id_str",
-        }
+        },
     }
 
 
@@ -128,8 +135,7 @@ def test_this_ray_has_the_private_names():
     assert callable(DeploymentHandle._init)
     assert "_run_router_in_separate_loop" in parameters(InitHandleOptions)
     assert "_by_reference" in parameters(DynamicHandleOptions)
-    asked = set(
-        re.findall(r"\bit\.(\w*(?:get|list|_all|delete)_\w+)", inspect.getsource(ray_compat))
-    )
-    assert len(asked) == 5
+    methods = r"\bit\.(\w*(?:get|list|_all|delete|apply)_\w+)"
+    asked = set(re.findall(methods, inspect.getsource(ray_compat)))
+    assert len(asked) == 10
     assert asked <= set(dir(ServeController))

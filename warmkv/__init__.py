@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from warmkv.engine.frontend.llm import LLM
+    from warmkv.engine.frontend.lora_request import LoRARequest
     from warmkv.engine.frontend.outputs import CompletionOutput, Logprob, RequestOutput
     from warmkv.engine.scheduler.sampling_params import SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "LoRARequest",
     "Logprob",
     "RequestOutput",
     "SamplingParams",
@@ -21,6 +23,7 @@ __all__ = [
 _MODULES = {
     "LLM": "warmkv.engine.frontend.llm",
     "CompletionOutput": "warmkv.engine.frontend.outputs",
+    "LoRARequest": "warmkv.engine.frontend.lora_request",
     "Logprob": "warmkv.engine.frontend.outputs",
     "RequestOutput": "warmkv.engine.frontend.outputs",
     "SamplingParams": "warmkv.engine.scheduler.sampling_params",

@@ -15,14 +15,19 @@ SOURCE = common.DataSourceRef(type_val="prometheus", uid="${datasource}")
 Panel = timeseries.Panel | stat.Panel
 
 
-def fleet(name: str, *matchers: str) -> str:
+def server(name: str, *matchers: str) -> str:
     """A series of the chosen server."""
     selector = ", ".join(['instance="$instance"', *matchers])
     return f"warmkv_{name}{{{selector}}}"
 
 
+def fleet(name: str, *matchers: str) -> str:
+    """A series of its chosen models."""
+    return server(name, 'model=~"$model"', *matchers)
+
+
 def replicas(name: str, *matchers: str) -> str:
-    """A series of its chosen replicas."""
+    """A series of their chosen replicas."""
     return fleet(name, 'replica=~"$replica"', *matchers)
 
 
@@ -80,17 +85,36 @@ OVERVIEW: dict[str, list[Panel]] = {
         figure("Replicas", "Engine replicas that take traffic.", "none",
                total(fleet("replicas", 'state="running"'))),
         figure("Silent processes", "Replicas and ingresses that missed the last scrape.", "none",
-               f"sum(1 - ({fleet('replica_up')} or {fleet('ingress_up')}))", red_from=1),
+               f"sum(1 - ({fleet('replica_up')} or {server('ingress_up')}))", red_from=1),
         figure("Refused or failed", "Responses with status 429, 500 or 503.", "percentunit",
                rate(fleet(RESPONSES, 'status=~"429|5.."')) + " / " + rate(fleet(RESPONSES)),
                red_from=0.01),
         figure("Failed audits", "Replicas that found their KV pool broken, in the shown time.",
-               "none", f"round(sum(increase({fleet('failed_audits_total')}[$__range])))",
+               "none", f"round(sum(increase({server('failed_audits_total')}[$__range])))",
                red_from=1),
         figure("Cache hit rate", "Prompt tokens that came from the cache.", "percentunit",
                HIT_RATE),
         figure("Output", "Tokens that the replicas produce each second.", "cps",
                rate(replicas("sampled_tokens_total"))),
+    ],
+    "Which model?": [
+        graph("Starts as configured", "At 0, `warmkv status` names the cause.", "none",
+              {"{{model}}": "1 - " + total(fleet("model_failed"), "model")}),
+        graph("Replicas by model", "Those that take traffic. A model may sleep with none.", "none",
+              {"{{model}}": total(fleet("replicas", 'state="running"'), "model")}, stacked=True),
+        graph("Answers by model", "Responses with status 200, its adapters' included.", "reqps",
+              {"{{model}}": rate(fleet(RESPONSES, 'status="200"', 'model!=""'), "model")},
+              stacked=True),
+        graph("Output by model", "Tokens that its replicas produce.", "cps",
+              {"{{model}}": rate(replicas("sampled_tokens_total"), "model")}, stacked=True),
+        graph("First token by model", "The 90th percentile.", "s", {
+            "{{model}}": "histogram_quantile(0.9, " + rate(
+                fleet("time_to_first_token_seconds_bucket", 'model!=""'), "model, le") + ")",
+        }),
+        graph("Hit rate by model", "Prompt tokens that came from the cache.", "percentunit", {
+            "{{model}}": rate(fleet("prompt_tokens_cached_total", 'model!=""'), "model") + " / "
+                         + rate(fleet("prompt_tokens_total"), "model"),
+        }),
     ],
     "How fast?": [
         graph("Time to first token", "From a request's arrival, counted when it ends.", "s",
@@ -226,13 +250,14 @@ def render(title: str, rows: Mapping[str, Sequence[Panel]]) -> str:
         dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")
     )
     board.with_variable(variable("instance", "Server", "warmkv_model_info"))
-    board.with_variable(
-        variable("replica", "Replica", fleet("replica_up"))
-        .multi(True)
-        .include_all(True)
-        .all_value(".*")
-        .current(model.VariableOption(text="All", value="$__all"))
-    )
+    for name, series in {"model": server("model_info"), "replica": fleet("replica_up")}.items():
+        board.with_variable(
+            variable(name, name.title(), series)
+            .multi(True)
+            .include_all(True)
+            .all_value(".*")
+            .current(model.VariableOption(text="All", value="$__all"))
+        )
     for heading, panels in rows.items():
         board.with_row(dashboard.Row(heading))
         for panel in panels:

@@ -51,6 +51,9 @@ spec:
                 - {name: RAY_SERVE_FREEZE_GC_ON_STARTUP, value: "1"}
                 - {name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "1073741824"}
                 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
+                - {name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S, value: "0.1"}
+                - {name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "60"}
+                - {name: RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING, value: "0"}
                 - {name: PYTHONWARNINGS, value: "ignore::DeprecationWarning"}
               resources:
                 limits: {cpu: 4, memory: 16Gi}

@@ -26,8 +26,8 @@ groups:
       - alert: WarmKVFleetStalled
         # Ten minutes leave time for a start from zero.
         expr: >
-          sum by (instance) (warmkv_num_requests_unanswered) > 0
-          unless sum by (instance) (rate(warmkv_step_time_seconds_count[1m])) > 0
+          sum by (instance, model) (warmkv_num_requests_unanswered) > 0
+          unless sum by (instance, model) (rate(warmkv_step_time_seconds_count[1m])) > 0
         for: 10m
         labels:
           severity: critical
@@ -39,23 +39,32 @@ groups:
         # A rolling update is one short all along, but new replicas keep coming.
         expr: >
           warmkv_replicas{state="running"} < ignoring (state) warmkv_replicas_wanted
-          unless on (instance) (warmkv_replica_up unless warmkv_replica_up offset 10m)
+          unless on (instance, model) (warmkv_replica_up unless warmkv_replica_up offset 10m)
         for: 15m
         labels:
           severity: critical
         annotations:
           summary: Fewer replicas run than are wanted. `serve status` names the cause.
 
+      - alert: WarmKVModelFailed
+        # A model that was refused has no replicas to miss, or still has its old ones.
+        expr: max by (instance, model) (warmkv_model_failed) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: A model cannot start as configured. `warmkv status` names the cause.
+
       - alert: WarmKVHitRateCollapsed
         # Against its own past, so traffic that shares no prefixes stays quiet.
         expr: >
-          sum by (instance) (rate(warmkv_prompt_tokens_cached_total[10m]))
-            / sum by (instance) (rate(warmkv_prompt_tokens_total[10m]))
+          sum by (instance, model) (rate(warmkv_prompt_tokens_cached_total[10m]))
+            / sum by (instance, model) (rate(warmkv_prompt_tokens_total[10m]))
           < 0.5 * (
-            sum by (instance) (rate(warmkv_prompt_tokens_cached_total[3h] offset 30m))
-              / sum by (instance) (rate(warmkv_prompt_tokens_total[3h] offset 30m)) > 0.2
+            sum by (instance, model) (rate(warmkv_prompt_tokens_cached_total[3h] offset 30m))
+              / sum by (instance, model) (rate(warmkv_prompt_tokens_total[3h] offset 30m)) > 0.2
           )
-          and sum by (instance) (increase(warmkv_time_to_first_token_seconds_count[10m])) >= 50
+          and sum by (instance, model) (increase(warmkv_time_to_first_token_seconds_count[10m])) >= 50
         for: 10m
         labels:
           severity: warning
@@ -66,7 +75,7 @@ groups:
         # Five times the default target_ttft_s.
         expr: >
           histogram_quantile(0.9,
-            sum by (instance, le) (rate(warmkv_time_to_first_token_seconds_bucket[5m]))
+            sum by (instance, model, le) (rate(warmkv_time_to_first_token_seconds_bucket[5m]))
           ) > 10
         for: 10m
         labels:
@@ -76,8 +85,8 @@ groups:
 
       - alert: WarmKVRefusingRequests
         expr: >
-          sum by (instance) (rate(warmkv_http_responses_total{status=~"429|5.."}[5m]))
-            / sum by (instance) (rate(warmkv_http_responses_total[5m])) > 0.01
+          sum by (instance, model) (rate(warmkv_http_responses_total{status=~"429|5.."}[5m]))
+            / sum by (instance, model) (rate(warmkv_http_responses_total[5m])) > 0.01
         for: 10m
         labels:
           severity: warning
@@ -103,8 +112,8 @@ groups:
 
       - alert: WarmKVSaturated
         expr: >
-          avg by (instance) (avg_over_time(warmkv_replica_pressure[2m])) > 1
-          and on (instance) warmkv_replicas_wanted >= warmkv_replicas_max
+          avg by (instance, model) (avg_over_time(warmkv_replica_pressure[2m])) > 1
+          and on (instance, model) warmkv_replicas_wanted >= warmkv_replicas_max
         for: 10m
         labels:
           severity: warning

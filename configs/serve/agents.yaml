@@ -16,6 +16,9 @@ controller_options:  # serve_config.yaml gives the reasons
       RAY_SERVE_FREEZE_GC_ON_STARTUP: "1"
       RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824"
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "0.1"
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "60"
+      RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING: "0"
       PYTHONWARNINGS: "ignore::DeprecationWarning"
 
 logging_config:

@@ -17,6 +17,9 @@ controller_options:  # serve_config.yaml gives the reasons
       RAY_SERVE_FREEZE_GC_ON_STARTUP: "1"
       RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824"
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "0.1"
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "60"
+      RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING: "0"
       PYTHONWARNINGS: "ignore::DeprecationWarning"
 
 logging_config:
@@ -31,7 +34,8 @@ applications:
       device: cuda
       min_replicas: 2
       max_replicas: 8
-      ingress_replicas: 4  # add more when these processes near a whole core each
+      ingress_replicas: 4
+      max_ingress_replicas: 16  # about two for each GPU whose batch is full
       max_queued_requests: 2048
       downscale_delay_s: 300
       transfer_gb_per_s: 4  # a guess: benchmarks/transfers.py measures yours

@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from warmkv.deployments.api import schemas
-from warmkv.deployments.api.contract import Fleet
+from warmkv.deployments.api.catalog import Catalog, Target
 from warmkv.deployments.api.errors import as_api_error
 from warmkv.deployments.api.generation import Generation
-from warmkv.deployments.api.jobs import ServedModel
 from warmkv.deployments.api.outcome import Outcome
 from warmkv.deployments.api.protocols import chat, completions, responses
 from warmkv.deployments.api.protocols.responses_body import ResponsesBody
@@ -24,9 +23,8 @@ _ROUTES: dict[str, tuple[type[schemas.Body], Callable[..., Writer]]] = {
 
 
 class BatchRunner:
-    def __init__(self, model: ServedModel, fleet: Fleet) -> None:
-        self._model = model
-        self._fleet = fleet
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
         self._lines_by_id: dict[str | int, int] = {}
 
     async def run(
@@ -46,8 +44,8 @@ class BatchRunner:
             entry = _read_entry(line)
             custom_id = entry.get("custom_id")
             self._claim(custom_id, number)
-            writer = await asyncio.to_thread(self._prepare, entry, outcome)
-            body = await Generation(writer, self._fleet, outcome).whole()
+            target, writer = await asyncio.to_thread(self._prepare, entry, outcome)
+            body = await Generation(writer, target.fleet, outcome).whole()
         except Exception as failure:
             error = as_api_error(failure)
             status, body, detail = error.status, error.body, error.body["error"]
@@ -67,7 +65,7 @@ class BatchRunner:
         if (first := self._lines_by_id.setdefault(custom_id, number)) != number:
             raise RequestError(f"Line {first} has the same custom_id.", "custom_id")
 
-    def _prepare(self, entry: Json, outcome: Outcome) -> Writer:
+    def _prepare(self, entry: Json, outcome: Outcome) -> tuple[Target, Writer]:
         url, data = entry.get("url"), entry.get("body")
         if entry.get("method") is not None and str(entry["method"]).upper() != "POST":
             raise RequestError("method must be POST.", "method")
@@ -75,9 +73,9 @@ class BatchRunner:
             raise RequestError(f"url must be one of {', '.join(_ROUTES)}.", "url")
         if not isinstance(data, dict):
             raise RequestError("body must be a JSON object.", "body")
-        self._model.check_name(data.get("model"))
+        target = self._catalog.resolve(data.get("model"))
         kind, prepare = _ROUTES[url]
-        return prepare(self._model, schemas.validate(kind, data), outcome)
+        return target, prepare(target.model, schemas.validate(kind, data), outcome)
 
 
 def _read_entry(line: str) -> Json:

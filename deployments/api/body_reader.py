@@ -1,8 +1,9 @@
 """Reads request bodies under their limits, and does the work on them off the event loop."""
 
+import asyncio
 import re
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TypeVar
@@ -10,9 +11,9 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect, Request
 
 from warmkv.deployments.api import schemas
+from warmkv.deployments.api.catalog import Catalog, Target
 from warmkv.deployments.api.errors import ApiError
 from warmkv.deployments.api.gate import ClientLeftError, outcome_of
-from warmkv.deployments.api.jobs import ServedModel
 from warmkv.engine.errors import OverloadedError, RequestError
 from warmkv.engine.frontend.tenant_threads import TenantThreads
 
@@ -20,6 +21,9 @@ T = TypeVar("T")
 B = TypeVar("B", bound=schemas.Body)
 
 MAX_UNPROCESSED_BODIES = 1024  # of one tenant
+READ_TIMEOUT_S = 30.0  # of silence, or of lag behind the slowest rate
+SLOWEST_BYTES_PER_S = 8 * 1024
+STALLED_S = 1.0  # a body that is silent for this long may lose its place
 # Short bodies have threads of their own: on a server without keys, all clients are one tenant.
 SHORT_BODY_BYTES = 16 * 1024
 MAX_GZIP_MEMBERS = 256  # each costs a copy of the rest of the body
@@ -29,15 +33,19 @@ _JSON_OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
 
 
 class BodyReader:
-    def __init__(self, model: ServedModel) -> None:
-        self._model = model
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
         self._short_bodies, self._long_bodies = TenantThreads(), TenantThreads()
-        self._unprocessed: Counter[str] = Counter()  # by tenant
+        # These go by tenant.
+        self._unprocessed: Counter[str] = Counter()
+        self._preparing: Counter[str] = Counter()  # those that are read, and bound for a queue
+        # The deadline of each body that is being read, and when it last grew; the earliest first.
+        self._reading: dict[str, dict[asyncio.Timeout, float]] = defaultdict(dict)
 
     @asynccontextmanager
     async def place(self, tenant: str) -> AsyncIterator[None]:
         """One of the tenant's places for requests that have yet to reach the fleet."""
-        if self._unprocessed[tenant] >= MAX_UNPROCESSED_BODIES:
+        if self._unprocessed[tenant] >= MAX_UNPROCESSED_BODIES and not self._end_a_stall(tenant):
             raise OverloadedError(f"{MAX_UNPROCESSED_BODIES} of your requests wait to be read.")
         self._unprocessed[tenant] += 1
         try:
@@ -45,38 +53,84 @@ class BodyReader:
         finally:
             self._unprocessed[tenant] -= 1
 
-    async def process(self, request: Request, kind: type[B], use: Callable[[B], T]) -> T:
-        tenant = outcome_of(request.scope).tenant
+    async def process(
+        self, request: Request, kind: type[B], use: Callable[[Target, B], T], *, queues: bool
+    ) -> T:
+        """`use` gets the body, and the model that it names.
+
+        A request that `queues` is refused as soon as it is clear that it would find no room.
+        """
+        outcome = outcome_of(request.scope)
+        tenant = outcome.tenant
         encoding = request.headers.get("content-encoding", "identity").strip().lower()
 
         def work(text: bytearray) -> T:
             body = schemas.validate(kind, _decode(text, encoding))
-            self._model.check_name(body.model)
-            return use(body)
+            target = self._catalog.resolve(body.model, outcome)
+            if queues and (refusal := target.fleet.refusal(tenant, ahead=0)):
+                raise refusal
+            return use(target, body)
 
         async with self.place(tenant):
-            text = await _read_body(request)
+            text = outcome.body = outcome.body or await self._read(request, tenant)
+            if queues:
+                self._refuse_if_all_are_full(tenant)
             is_short = len(text) <= SHORT_BODY_BYTES and encoding not in _COMPRESSED
             threads = self._short_bodies if is_short else self._long_bodies
-            return await threads.run(tenant, work, text)
+            self._preparing[tenant] += queues
+            try:
+                return await threads.run(tenant, work, text)
+            finally:
+                self._preparing[tenant] -= queues
 
     async def run(self, tenant: str, work: Callable[[], T]) -> T:
         """Work that may be long, although its body was not."""
         return await self._long_bodies.run(tenant, work)
 
+    def _refuse_if_all_are_full(self, tenant: str) -> None:
+        """Only parsing would tell which model the request is for."""
+        refusal, ahead = None, self._preparing[tenant]
+        for target in self._catalog.targets:
+            if not (refusal := target.fleet.refusal(tenant, ahead=ahead)):
+                return
+        if refusal:
+            raise refusal
 
-async def _read_body(request: Request) -> bytearray:
-    if int(request.headers.get("content-length", 0)) > schemas.MAX_BODY_BYTES:
-        raise schemas.too_large()
-    body = bytearray()
-    try:
-        async for part in request.stream():
-            body += part
-            if len(body) > schemas.MAX_BODY_BYTES:
-                raise schemas.too_large()
-    except ClientDisconnect:
-        raise ClientLeftError from None
-    return body
+    async def _read(self, request: Request, tenant: str) -> bytearray:
+        if int(request.headers.get("content-length", 0)) > schemas.MAX_BODY_BYTES:
+            raise schemas.too_large()
+        body, reading, clock = bytearray(), self._reading[tenant], asyncio.get_running_loop().time
+        deadline, started = asyncio.timeout(READ_TIMEOUT_S), clock()
+        try:
+            async with deadline:
+                reading[deadline] = started
+                async for part in request.stream():
+                    body += part
+                    if len(body) > schemas.MAX_BODY_BYTES:
+                        raise schemas.too_large()
+                    if part and reading.pop(deadline, None) is not None:
+                        reading[deadline] = now = clock()
+                        earned = started + len(body) / SLOWEST_BYTES_PER_S
+                        deadline.reschedule(min(now, earned) + READ_TIMEOUT_S)
+        except ClientDisconnect:
+            raise ClientLeftError from None
+        except TimeoutError:
+            message = f"The request's body stalled: {len(body)} bytes in {clock() - started:.0f} s."
+            raise ApiError(408, message, code="timeout", headers={"connection": "close"}) from None
+        finally:
+            reading.pop(deadline, None)
+        return body
+
+    def _end_a_stall(self, tenant: str) -> bool:
+        """The body that has been silent longest gives up its place, or such would fill them all."""
+        reading, now = self._reading[tenant], asyncio.get_running_loop().time()
+        deadline = next(iter(reading), None)
+        if deadline is None or now - reading[deadline] < STALLED_S:
+            return False
+        del reading[deadline]
+        if not deadline.expired():
+            deadline.reschedule(now)
+        return True
 
 
 def _decode(body: bytearray, encoding: str) -> dict[str, object]:

@@ -3,18 +3,20 @@
 import logging
 from typing import Any
 
-from warmkv.deployments.api.contract import UnavailableError
+from warmkv.deployments.api.contract import SwapConflictError, UnavailableError
 from warmkv.engine.errors import (
     ContextLengthError,
     EngineFailedError,
     OverloadedError,
     RequestError,
+    SwapError,
+    WeightsChangedError,
 )
 
 logger = logging.getLogger(__name__)
 
 MAX_MESSAGE_CHARS = 1000  # some messages quote what the client sent
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class ApiError(Exception):
@@ -48,7 +50,11 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(400, str(error), param=error.param)
         case OverloadedError():
             return ApiError(429, str(error), code="overloaded", headers={"retry-after": "1"})
-        case UnavailableError() | EngineFailedError():
+        case SwapError():
+            return ApiError(400, str(error), param="weights")
+        case SwapConflictError():
+            return ApiError(409, str(error), code="conflict")
+        case UnavailableError() | EngineFailedError() | WeightsChangedError():
             return ApiError(503, str(error), code="unavailable")
     logger.error("A request failed unexpectedly.", exc_info=error)
     return ApiError(500, f"The server failed ({type(error).__name__}). Its log has the cause.")

@@ -6,14 +6,19 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from warmkv.deployments.api.contract import ModelReplacedError
 from warmkv.deployments.api.errors import ApiError, as_api_error
 from warmkv.deployments.api.keys import ApiKeys
+from warmkv.deployments.api.operators import OPERATOR, SWAP_PATH, OperatorKey
 from warmkv.deployments.api.outcome import Outcome
+from warmkv.deployments.api.pacing import Pacer
 from warmkv.deployments.api.protocols import anthropic
+from warmkv.deployments.api.tracing import Tracing
 from warmkv.deployments.api.writer import encode_json
 
 # No key is needed, no line is logged, and nothing is counted.
 OPEN_PATHS = frozenset({"/health", "/metrics", "/openapi.json", "/version"})
+FINGERPRINT_HEADER = "x-warmkv-system-fingerprint"
 _OUTCOME = "warmkv.outcome"
 
 
@@ -29,10 +34,18 @@ def outcome_of(scope: Scope) -> Outcome:
 class Gate:
     """Plain ASGI middleware, which costs a streamed chunk one function call."""
 
-    def __init__(self, app: ASGIApp, keys: ApiKeys, count: Callable[[Outcome], None]) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        keys: ApiKeys,
+        operator: OperatorKey,
+        count: Callable[[Outcome], None],
+        tracing: Tracing | None,
+    ) -> None:
         self._app = app
-        self._keys = keys
-        self._count = count
+        self._keys, self._operator = keys, operator
+        self._count, self._tracing = count, tracing
+        self._pacer = Pacer()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -47,14 +60,22 @@ class Gate:
         async def send_tagged(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
-                status = message["status"]
+                status, outcome.body = message["status"], None
                 message["headers"] = [*message["headers"], *_tags(outcome, is_anthropic)]
             await send(message)
 
         try:
-            if self._keys and not is_open:
+            if path == SWAP_PATH:
+                self._operator.check(_bearer(headers))
+                outcome.tenant = OPERATOR
+            elif self._keys and not is_open:
                 outcome.tenant = self._authenticate(headers)
-            await self._app(scope, receive, send_tagged)
+            # Only now, or a stranger's `traceparent` could fill the collector.
+            if self._tracing and not is_open:
+                outcome.trace = self._tracing.begin(scope["method"], headers)
+            if not is_open:
+                await self._pacer.wait(outcome.tenant)
+            await self._call_app(scope, receive, send_tagged)
             outcome.status = outcome.failure or status or outcome.status
         except ClientLeftError:
             pass
@@ -72,10 +93,22 @@ class Gate:
             if not is_open:
                 self._count(outcome)
                 outcome.report()
+            if outcome.trace:
+                outcome.trace.end(outcome)
+
+    async def _call_app(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A request that has had no response starts anew each time that its model is replaced."""
+        outcome = outcome_of(scope)
+        while True:
+            try:
+                return await self._app(scope, receive, send)
+            except ModelReplacedError:
+                if outcome.body is None:
+                    raise
+                outcome.start_anew()
 
     def _authenticate(self, headers: Headers) -> str:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        tenant = self._keys.tenant_of(key.strip()) if scheme.lower() == "bearer" else None
+        tenant = self._keys.tenant_of(key) if (key := _bearer(headers)) else None
         if tenant is None and "x-api-key" in headers:
             tenant = self._keys.tenant_of(headers["x-api-key"].strip())
         if tenant is None:
@@ -89,8 +122,15 @@ class Gate:
         return tenant
 
 
+def _bearer(headers: Headers) -> str:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""
+
+
 def _tags(outcome: Outcome, is_anthropic: bool) -> list[tuple[bytes, bytes]]:
     tags = [(b"x-warmkv-replica", name.encode()) for name in outcome.replicas[:1]]
+    if outcome.system_fingerprint:
+        tags.append((FINGERPRINT_HEADER.encode(), outcome.system_fingerprint.encode()))
     tags += [(b"request-id", outcome.id.encode())] * is_anthropic
     # Ray's proxy gives every request an id, and itself adds that to the response.
     return tags if outcome.given_id else [*tags, (b"x-request-id", outcome.id.encode())]

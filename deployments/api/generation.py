@@ -14,8 +14,9 @@ from warmkv.deployments.api.errors import ApiError, as_api_error
 from warmkv.deployments.api.outcome import Outcome
 from warmkv.deployments.api.requests import Json
 from warmkv.deployments.api.writer import Writer
-from warmkv.engine.errors import RequestError
+from warmkv.engine.errors import RequestError, WeightsChangedError
 from warmkv.engine.frontend.schema_check import schema_violation
+from warmkv.engine.frontend.system_fingerprint import system_fingerprint
 from warmkv.engine.frontend.tenant_threads import TenantThreads
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ class Generation:
         self._writer, self._job = writer, writer.job
         self._fleet = fleet
         self._outcome = outcome
+        self._weights = ""  # the version that gave the first token
         self._scored = 0  # tokens whose logprobs may be in what is written next
         # Bounded, so that a slow reader gets merged deltas and not a backlog of small ones.
         self._ready = asyncio.Queue[tuple[Choice, Delta] | Exception](len(self._job.choices))
@@ -109,8 +111,13 @@ class Generation:
     async def _follow(self, choice: Choice) -> None:
         outcome, request = self._outcome, choice.request
         try:
-            async with aclosing(self._fleet.stream(request)) as stream:
+            stream = self._fleet.stream(request)
+            if outcome.trace:
+                stream = outcome.trace.follow(stream, request, choice.index)
+            async with aclosing(stream):
                 async for replica, updates in stream:
+                    if (origin := updates[0].origin) and origin.weights != self._weights:
+                        self._name_weights(origin.weights)
                     outcome.first_token_at = outcome.first_token_at or time.monotonic()
                     if replica not in outcome.replicas:
                         outcome.replicas.append(replica)
@@ -131,6 +138,13 @@ class Generation:
             await self._ready.put((choice, delta))
         except Exception as error:
             await self._ready.put(error)
+
+    def _name_weights(self, version: str) -> None:
+        """Replicas differ if their folder was overwritten between their starts."""
+        if self._weights:
+            raise WeightsChangedError
+        self._weights, self._outcome.system_fingerprint = version, system_fingerprint(version)
+        self._writer.set_fingerprint(self._outcome.system_fingerprint)
 
     def _record(self) -> Usage:
         """A prompt counts once however many choices it has, and not as cached by its siblings."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from array import array
 from collections.abc import Callable, Sequence
@@ -9,11 +10,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from warmkv.deployments.api.choice import Choice
-from warmkv.deployments.api.errors import ApiError
+from warmkv.deployments.api.contract import Swaps
 from warmkv.deployments.api.outcome import Outcome
 from warmkv.deployments.api.reply_rules import allowed_calls, demanded_grammar, optional_grammar
 from warmkv.deployments.api.requests import Conversation, Json, Options
 from warmkv.deployments.api.settings import ApiSettings
+from warmkv.engine.adapters.catalog import AdapterCatalog
 from warmkv.engine.errors import ContextLengthError, RequestError
 from warmkv.engine.frontend.answer import Answer
 from warmkv.engine.frontend.chat_template import ChatTemplate
@@ -22,13 +24,14 @@ from warmkv.engine.frontend.reply_parser import ReplyParser
 from warmkv.engine.frontend.requests import (
     choice_requests,
     sampling_defaults,
+    takes_snapshots,
     token_array,
     token_rules,
 )
 from warmkv.engine.frontend.tokenizer import Tokenizer
 from warmkv.engine.kv.namespace import cache_namespace
 from warmkv.engine.models.spec import ModelSpec
-from warmkv.engine.scheduler.request import Request, TokenLimits
+from warmkv.engine.scheduler.request import Adapter, Request, TokenLimits
 from warmkv.engine.scheduler.sampling_params import SamplingParams
 
 MAX_LOGPROB_ENTRIES = 2**22  # in one response
@@ -55,20 +58,29 @@ class ServedModel:
     """Its methods compute for as long as the text is long, so a server calls them on threads."""
 
     def __init__(
-        self, settings: ApiSettings, spec: ModelSpec, limits: Callable[[], TokenLimits]
+        self,
+        settings: ApiSettings,
+        spec: ModelSpec,
+        limits: Callable[[], TokenLimits],
+        swaps: Swaps | None = None,
     ) -> None:
         self.name = settings.model_name
-        self.names = list(dict.fromkeys([self.name, *(settings.model_aliases or ())]))
-        self.limits = limits
+        self.names = settings.model_names
+        self.adapters = AdapterCatalog(settings, spec)
+        self._adapter: Adapter | None = None
+        self.limits, self._swaps = limits, swaps
         self.tokenizer = Tokenizer(spec)
         self._max_streams = settings.max_streams_per_request
+        self._is_caching = settings.enable_prefix_caching
+        self._takes_snapshots = takes_snapshots(settings, spec)
         self._defaults = sampling_defaults(spec)
         self._template = ChatTemplate(self.tokenizer, settings)
 
-    def check_name(self, name: str | None) -> None:
-        if name and name not in self.names:
-            message = f"This server has the model {self.name!r}, not {name!r}."
-            raise ApiError(404, message, param="model", code="model_not_found")
+    def with_adapter(self, adapter: Adapter) -> ServedModel:
+        """The model as one request sees it, which keeps this version of the adapter to its end."""
+        adapted = copy.copy(self)
+        adapted.name, adapted._adapter = adapter.name, adapter
+        return adapted
 
     def chat(self, chat: Conversation, options: Options, outcome: Outcome) -> Job:
         tokenizer, template, tenant = self.tokenizer, self._template, outcome.tenant
@@ -94,11 +106,15 @@ class ServedModel:
             reply.thoughts.markers + (calls.tool_format.markers if calls else "")
         )
         try:
-            prompt = self._prompt(text, template.encode, options, params)
+            encode = self._caching(template.encode, tenant, options)
+            prompt = self._prompt(text, encode, options, params)
             requests = self._requests([prompt], options, params, reply, grammar, outcome)
         except RequestError as error:
             error.param = "messages" if error.param == "prompt" else error.param
             raise
+        if self._takes_snapshots and options.truncation is None:
+            stable = template.stable_tokens(text, prompt, **self._template_inputs(chat))
+            requests = [replace(it, stable_tokens=stable) for it in requests]
         parser = partial(_parser, reply, has_grammar=bool(grammar.source))
         choices = [
             Choice(index, it, Answer(tokenizer, params, markers), parser(), grammar.unchecked)
@@ -113,7 +129,8 @@ class ServedModel:
         reply, grammar = Reply(params.structured_outputs), _NO_GRAMMAR
         if reply.content:
             grammar = demanded_grammar(tokenizer, reply, options, outcome.tenant)
-        prompts = [self._prompt(it, tokenizer.encode, options, params) for it in given]
+        encode = self._caching(tokenizer.encode, outcome.tenant, options)
+        prompts = [self._prompt(it, encode, options, params) for it in given]
         requests = self._requests(prompts, options, params, reply, grammar, outcome)
         choices = [
             Choice(index, it, Answer(tokenizer, params), None, grammar.unchecked)
@@ -129,22 +146,33 @@ class ServedModel:
         return _encode_whole(text, self._template.encode, add_special_tokens, "messages")
 
     def _params(self, options: Options, prompts: int) -> SamplingParams:
-        params = SamplingParams(**self._defaults | dict(options.sampling))
+        # Some clients always send an empty logit_bias, which must not lift the model's default.
+        given = {name: it for name, it in options.sampling.items() if it != {}}
+        params = SamplingParams(**self._defaults | given)
         if (streams := prompts * params.n) > self._max_streams:
             message = f"Prompts times n must not exceed {self._max_streams}, but is {streams}."
             raise RequestError(message, "n")
         return params
 
     def _render(self, chat: Conversation) -> str:
-        effort = self._template.effort_variables(chat.effort) if chat.effort else {}
         return self._template.render(
-            [*map(_without_billing_line, chat.messages[:1]), *chat.messages[1:]],
-            tools=_listed(chat),
-            expects_calls=chat.tool_choice.mode != "none",
+            **self._template_inputs(chat),
             add_generation_prompt=chat.add_generation_prompt,
             continue_final_message=chat.continue_final_message,
-            variables=effort | dict(chat.variables),
         )
+
+    def _template_inputs(self, chat: Conversation) -> Json:
+        effort = self._template.effort_variables(chat.effort) if chat.effort else {}
+        return {
+            "messages": [*map(_without_billing_line, chat.messages[:1]), *chat.messages[1:]],
+            "tools": _listed(chat),
+            "expects_calls": chat.tool_choice.mode != "none",
+            "variables": effort | dict(chat.variables),
+        }
+
+    def _caching(self, encode: Encode, tenant: str, options: Options) -> Encode:
+        namespace = cache_namespace(tenant, options.cache_salt)
+        return partial(encode, namespace=namespace) if self._is_caching else encode
 
     def _prompt(
         self, given: str | Sequence[int], encode: Encode, options: Options, params: SamplingParams
@@ -175,19 +203,22 @@ class ServedModel:
         limits, requests, prediction = self.limits(), [], None
         if options.prediction is not None:
             prediction = self.tokenizer.beginning(options.prediction, limits.max_model_len)
+        digest = self._adapter.digest if self._adapter else None
+        weights = self._swaps.version if self._swaps else ""  # one for the whole response
         make_request = partial(
             Request,
             params=params,
             response=outcome.id,
             tenant=outcome.tenant,
-            namespace=cache_namespace(outcome.tenant, options.cache_salt),
+            namespace=cache_namespace(outcome.tenant, options.cache_salt, digest),
+            adapter=self._adapter,
             priority=options.priority,
             grammar=grammar.source or None,
             rules=token_rules(self.tokenizer, params, reply.thinking, reply.thoughts),
             prediction=prediction,
         )
         for index, prompt in enumerate(prompts):
-            request = make_request(id=f"{outcome.id}-{index}", prompt=prompt)
+            request = make_request(id=f"{outcome.id}-{index}", prompt=prompt).pinned(weights)
             limits.check(request)
             _check_room(options, len(prompt), limits.max_model_len)
             requests += choice_requests(request)

@@ -17,6 +17,9 @@ class LocalFleet:
             async for updates in stream:
                 yield Delivery("local", updates)
 
+    def refusal(self, tenant: str, *, ahead: int) -> None:
+        """Its caller bounds the requests."""
+
     async def check_health(self) -> None:
         self.engine.loop.check_health()
 

@@ -7,10 +7,9 @@ from typing import Annotated, Literal
 from fastapi import Query, Request, Response
 
 from warmkv.deployments.api.body_reader import BodyReader
-from warmkv.deployments.api.contract import Fleet
+from warmkv.deployments.api.catalog import Target
 from warmkv.deployments.api.errors import ApiError
 from warmkv.deployments.api.gate import outcome_of
-from warmkv.deployments.api.jobs import ServedModel
 from warmkv.deployments.api.protocols import responses
 from warmkv.deployments.api.protocols.responses_body import ResponsesBody
 from warmkv.deployments.api.protocols.responses_items import Item
@@ -30,16 +29,8 @@ MAX_LISTED_ITEMS = 100
 
 
 class ResponseRoutes:
-    def __init__(
-        self,
-        model: ServedModel,
-        fleet: Fleet,
-        reader: BodyReader,
-        store: ResponseStore,
-        bounds: Bounds,
-    ) -> None:
-        self._model, self._fleet, self._reader = model, fleet, reader
-        self._store, self._bounds = store, bounds
+    def __init__(self, reader: BodyReader, store: ResponseStore, bounds: Bounds) -> None:
+        self._reader, self._store, self._bounds = reader, store, bounds
 
     async def create(self, request: Request) -> Response:
         outcome = outcome_of(request.scope)
@@ -48,23 +39,27 @@ class ResponseRoutes:
         async def keep(key: str, stored: StoredResponse) -> bool:
             return await self._store.put(tenant, key, stored, self._bounds)
 
-        def prepare(body: ResponsesBody, items: list[Item]) -> Writer:
+        def prepare(target: Target, body: ResponsesBody, items: list[Item]) -> Writer:
             keeper = keep if self._bounds.size_bytes else None
-            return responses.prepare(self._model, body, outcome, items, keeper)
+            return responses.prepare(target.model, body, outcome, items, keeper)
 
-        def prepare_if_whole(body: ResponsesBody) -> Writer | ResponsesBody:
+        def prepare_if_whole(
+            target: Target, body: ResponsesBody
+        ) -> tuple[Target, Writer | ResponsesBody]:
             is_whole = not (body.previous_response_id or _references(body))
-            return prepare(body, body.items) if is_whole else body
+            return target, prepare(target, body, body.items) if is_whole else body
 
-        writer = await self._reader.process(request, ResponsesBody, prepare_if_whole)
+        target, writer = await self._reader.process(
+            request, ResponsesBody, prepare_if_whole, queues=True
+        )
         if isinstance(body := writer, ResponsesBody):
             async with self._reader.place(tenant):
                 previous, referred = await self._recall(tenant, body)
                 writer = await self._reader.run(
-                    tenant, lambda: prepare(body, _all_items(body, previous, referred))
+                    tenant, lambda: prepare(target, body, _all_items(body, previous, referred))
                 )
         assert isinstance(writer, Writer)
-        return GenerationResponse(writer, self._fleet, outcome)
+        return GenerationResponse(writer, target.fleet, outcome)
 
     async def retrieve(self, request: Request, response_id: str, stream: bool = False) -> Response:
         if stream:

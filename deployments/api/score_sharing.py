@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from warmkv.deployments.api.contract import Delivery, Fleet
+from warmkv.engine.errors import OverloadedError
 from warmkv.engine.frontend.score_cache import ScoreCache
 from warmkv.engine.scheduler.request import Request
 
@@ -15,6 +16,9 @@ class ScoreSharingFleet:
 
     def stream(self, request: Request) -> AsyncGenerator[Delivery, None]:
         return self._score(request) if request.scores_prompt else self._fleet.stream(request)
+
+    def refusal(self, tenant: str, *, ahead: int) -> OverloadedError | None:
+        return self._fleet.refusal(tenant, ahead=ahead)
 
     async def check_health(self) -> None:
         await self._fleet.check_health()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from warmkv.engine.errors import StartupError
 from warmkv.engine.settings import EngineSettings, Texts, setting
 
 API_KEYS_VARIABLE = "WARMKV_API_KEYS"
@@ -38,9 +39,24 @@ class ApiSettings(EngineSettings):
         86400.0, "Seconds for which a response is kept.", at_least=0.001, at_most=1e9
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in self.lora_modules or ():
+            if name in self.model_names:
+                raise StartupError(f"{name!r} is the name of both an adapter and its model.")
+
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def model_names(self) -> list[str]:
+        return list(dict.fromkeys([self.model_name, *(self.model_aliases or ())]))
+
+    @property
+    def configured_names(self) -> list[str]:
+        """The model's and its adapters', but for those in `lora_dir`."""
+        return [*self.model_names, *(self.lora_modules or ())]
 
     @property
     def max_streams_per_request(self) -> int:

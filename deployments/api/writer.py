@@ -35,6 +35,9 @@ class Writer(ABC):
         has_logprobs = job.params.logprobs is not None or job.params.prompt_logprobs is not None
         self.encode: Callable[[object], str] = _encode_in_python if has_logprobs else encode_json
 
+    def set_fingerprint(self, system_fingerprint: str) -> None:  # noqa: B027
+        """Called before anything is written, if the fleet names its weights."""
+
     @abstractmethod
     def events(self, choice: Choice, delta: Delta) -> str:
         """Server-sent events. A choice's first delta and its last always give some."""

@@ -1,6 +1,7 @@
 """An ingress's one record of a request, for as long as one replica works on it."""
 
 import asyncio
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -27,11 +28,18 @@ class Attempt:
     inbox: asyncio.Queue[Delivery | Exception] = field(default_factory=asyncio.Queue)
     is_answered: bool = False
     # The router fills these in.
+    chosen: str | None = None  # the best ranked replica
     pull: Pull | None = None
     outlook: Outlook | None = None
     forecast: Forecast | None = None
     acceptance: Acceptance | None = None
 
+    @property
+    def replica(self) -> str | None:
+        """The one that it waits for."""
+        return self.acceptance.replica if self.acceptance else self.chosen
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Serve shows its router a call's argument itself. The replica's copy is a `Call`."""
-        return Call, (replace(self.request, outlook=self.outlook), self.ingress, self.pull)
+        call = Call(replace(self.request, outlook=self.outlook), self.ingress, self.pull)
+        return pickle.loads, (pickle.dumps(call),)  # Ray's own pickler is much slower

@@ -9,10 +9,11 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 
-from warmkv.deployments.api.contract import Delivery, UnavailableError
+from warmkv.deployments.api.contract import Delivery, ModelReplacedError, UnavailableError
 from warmkv.deployments.ingress.admission import AdmissionQueue
 from warmkv.deployments.ingress.attempt import Attempt
 from warmkv.deployments.ingress.placer import Placer
+from warmkv.deployments.ingress.watchdog import Watchdog
 from warmkv.deployments.messages import Tokens
 from warmkv.deployments.settings import ServerSettings
 from warmkv.engine.errors import EngineFailedError, OverloadedError, RequestError, WithdrawnError
@@ -29,21 +30,59 @@ Generate = Callable[[Attempt], Awaitable[Exception | None]]
 
 class Dispatcher:
     def __init__(
-        self, settings: ServerSettings, placer: Placer, generate: Generate, address: str
+        self,
+        settings: ServerSettings,
+        placer: Placer,
+        generate: Generate,
+        ping: Callable[[str], Awaitable[None]],
+        address: str,
     ) -> None:
         self._timeout_s = settings.queue_timeout_s
         self._placer = placer
         self._generate = generate
+        self._watchdog = Watchdog(ping)
         self._address = address
         self._attempts: dict[str, Attempt] = {}  # by id, oldest first
         self._tasks: set[asyncio.Task[None]] = set()  # a call outlasts its last token by a moment
         self.queue = AdmissionQueue(settings.max_queued_requests)
         self.resumed_streams = 0
+        self._is_retired = False
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._attempts)
+
+    def owns(self, attempt: Attempt) -> bool:
+        return self._attempts.get(attempt.request.id) is attempt
+
+    def reconfigure(self, settings: ServerSettings) -> None:
+        self._timeout_s, self.queue.slots = settings.queue_timeout_s, settings.max_queued_requests
+
+    def retire(self) -> None:
+        """No replica of this model will come. Those that drain finish what they have accepted."""
+        self._is_retired = True
+        for attempt in self._attempts.values():
+            if not (attempt.acceptance or attempt.is_answered):
+                attempt.inbox.put_nowait(ModelReplacedError())
 
     def receive_tokens(self, message: Tokens) -> None:
+        sender = None  # the message has its name, and only an attempt its address
         for updates in message.streams:
             if attempt := self._attempts.get(updates[0].request_id):
                 attempt.inbox.put_nowait(Delivery(message.replica, updates))
+                sender = attempt.acceptance or sender
+        if sender:
+            self._watchdog.hear(sender.replica)
+
+    def watch(self) -> None:
+        """Call it at each of the watchdog's ticks. Moves the requests of frozen replicas."""
+        busy = {replica for it in self._attempts.values() if (replica := it.replica)}
+        self._watchdog.tick(busy, self._placer.profiles.keys())
+        self._placer.frozen = frozen = frozenset(self._watchdog.frozen)
+        if frozen and self._placer.responsive():  # with nowhere to go, a thaw is the best hope
+            for attempt in self._attempts.values():
+                if attempt.replica in frozen and attempt.inbox.empty():
+                    attempt.inbox.put_nowait(ConnectionError("It does not answer."))
 
     def backlogs(self) -> dict[str, list[str]]:
         """By replica, the attempts that it has accepted and not begun to answer, oldest first."""
@@ -96,6 +135,8 @@ class Dispatcher:
 
     async def _run(self, attempt: Attempt) -> AsyncGenerator[Delivery, None]:
         request, finished = attempt.request, False
+        if self._is_retired:
+            raise ModelReplacedError
         if not request.output:  # an answer that has begun is never turned away
             self.queue.enter(attempt)
         self._attempts[request.id] = attempt

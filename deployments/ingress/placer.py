@@ -39,28 +39,27 @@ class Placer:
         self._settings = settings
         self._on_growth = on_growth
         self._on_departure = on_departure
-        self.history = FleetHistory(is_shared=settings.ingress_replicas > 1)
+        self.history = FleetHistory(is_shared=settings.most_ingresses > 1)
         self.metrics = StreamMetrics(settings.block_size, self.history)
         self._block_size = settings.block_size
         self._spec = spec
         self._router = Router()
         self._reports: dict[str, Report | None] = {}
         self._suspect_until: dict[str, float] = {}
+        self.frozen: Set[str] = frozenset()
         self.profiles: dict[str, Profile] = {}  # of the running replicas
-        # A pool that is sized as a share of memory is known only once a replica has reported it.
-        longest = settings.max_model_len or spec.context_limit
-        pool_tokens = (settings.kv_cache_tokens or 0) // self._block_size * self._block_size
-        self.limits = self._limits(min(longest, pool_tokens or longest))
+        self.limits = self._configured_limits()
+
+    def reconfigure(self, settings: ServerSettings) -> None:
+        earlier, self._settings = self._configured_limits(), settings
+        self.history.is_shared = settings.most_ingresses > 1
+        if self._configured_limits() != earlier:
+            self.limits = self._configured_limits()
 
     def update(self, replicas: Mapping[str, tuple[Profile, Report | None]]) -> None:
         known = self.profiles.keys()
-        # While the model is being changed, some replicas would misread this ingress's token ids.
-        self.profiles = {
-            address: profile
-            for address, (profile, _) in replicas.items()
-            if profile.fingerprint.model == self._spec
-        }
-        self._reports = {address: replicas[address][1] for address in self.profiles}
+        self.profiles = {address: profile for address, (profile, _) in replicas.items()}
+        self._reports = {address: report for address, (_, report) in replicas.items()}
         self._suspect_until = {
             address: until for address, until in self._suspect_until.items() if address in replicas
         }
@@ -76,30 +75,34 @@ class Placer:
         until = math.inf if for_good else time.monotonic() + SUSPECT_FOR_S
         self._suspect_until[address] = max(until, self._suspect_until.get(address, until))
 
+    def responsive(self) -> set[str]:
+        """The running replicas that are neither suspect nor frozen."""
+        now = time.monotonic()
+        suspects = {address for address, until in self._suspect_until.items() if until > now}
+        return self.profiles.keys() - suspects - self.frozen
+
     def rank(self, attempt: Attempt, candidates: Set[str]) -> list[str]:
         """Order the candidates that may serve `attempt`, and count it as placed on the first.
 
         The others get it only if the first does not answer, since no replica is ever full.
         """
         now, request = time.monotonic(), attempt.request
-        reports = {
-            address: report
-            for address, report in self._reports.items()
-            if address in candidates and self._suspect_until.get(address, now) <= now
-        }
+        attempt.chosen, usable = None, self.responsive() & candidates
+        reports = {address: it for address, it in self._reports.items() if address in usable}
         if not reports:
             return []
         self._router.forget(request.id)  # Serve asks again when no replica accepted
         chain = request.chain(self._block_size)
         is_caching = self._settings.enable_prefix_caching
         reusable = request.reusable_blocks(self._block_size) if is_caching else 0
-        route = self._router.route(chain, reusable, reports, now)
+        route = self._router.route(chain, reusable, reports, now, request.adapter)
         # A replica from which the request was withdrawn comes last, and may still send its prefix.
         route.ranked.sort(key=lambda address: address == attempt.avoid)
-        best = route.ranked[0]
+        best = attempt.chosen = route.ranked[0]
         self._router.place(request.id, route, best, now)
         profile, holder = self.profiles[best], self.profiles[route.holder]
-        pull = plan_pull(route, best, pull_limits(self._settings, profile.kv_bytes_per_token))
+        limits = pull_limits(self._settings, profile.kv_bytes_per_token, profile.layout)
+        pull = plan_pull(route, best, limits)
         attempt.pull = pull if profile.fingerprint == holder.fingerprint else None
         attempt.outlook = self.history.outlook(chain.hashes)
         if not request.output:
@@ -125,6 +128,12 @@ class Placer:
 
     def receive_news(self, message: SeenPrefixes) -> None:
         self.history.learn(message.news, time.monotonic())
+
+    def _configured_limits(self) -> TokenLimits:
+        """A pool that is sized as a share of memory is known only once a replica reports it."""
+        longest = self._settings.max_model_len or self._spec.context_limit
+        pool_tokens = (self._settings.kv_cache_tokens or 0) // self._block_size * self._block_size
+        return self._limits(min(longest, pool_tokens or longest))
 
     def _limits(self, max_model_len: int) -> TokenLimits:
         return TokenLimits(self._spec.vocab_size, max_model_len, self._spec.end_tokens)

@@ -10,7 +10,7 @@ from ray import serve
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from warmkv.deployments.ingress.attempt import Acceptance
-from warmkv.deployments.ingress.placer import Placer
+from warmkv.deployments.ingress.model_versions import ModelVersions, RunningEngine
 from warmkv.deployments.ray_compat import address_of
 
 
@@ -21,15 +21,16 @@ class PrefixRouter(RequestRouter):
 
     def initialize_state(self, **_: Any) -> None:
         ingress: Any = serve.get_replica_context().servable_object
-        self._placer: Placer = ingress.fleet.placer
+        self._versions: ModelVersions = ingress.models.deployments[self._deployment_id.name]
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         super().update_replicas(replicas)
-        by_address = {address_of(it.replica_id): it for it in replicas}
-        self._placer.update(
+        self._versions.update(
             {
-                address: (it.replica_metadata["profile"], it.routing_stats.get("report"))
-                for address, it in by_address.items()
+                address_of(it.replica_id): RunningEngine(
+                    **it.replica_metadata, report=it.routing_stats.get("report")
+                )
+                for it in replicas
             }
         )
 
@@ -41,7 +42,7 @@ class PrefixRouter(RequestRouter):
         assert pending_request is not None
         pending_request.routing_context.should_backoff = True  # or Serve spins when none accepts
         candidates = {address_of(it.replica_id): it for it in candidate_replicas}
-        ranked = self._placer.rank(pending_request.args[0], candidates.keys())
+        ranked = self._versions.rank(pending_request.args[0], candidates.keys())
         return [[candidates[address]] for address in ranked]
 
     def on_request_routed(

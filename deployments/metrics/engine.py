@@ -4,7 +4,9 @@ import time
 
 from prometheus_client import Metric
 
+from warmkv.deployments.metrics.adapters import AdapterMetrics
 from warmkv.deployments.metrics.instruments import SECONDS, TOKEN_SECONDS, Instruments, reading
+from warmkv.engine.kv.hybrid.manager import HybridCacheManager
 from warmkv.engine.scheduler.scheduler import Scheduler
 from warmkv.engine.scheduler.sequence import Chunk
 from warmkv.engine.speculation.draft import SOURCES
@@ -18,6 +20,7 @@ class EngineMetrics:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
+        self._adapters = AdapterMetrics(scheduler.adapters) if scheduler.adapters else None
         self._instruments = make = Instruments()
         self._queue_s = make.histogram(
             "request_queue_time_seconds", "From reaching the replica to the first step.", SECONDS
@@ -46,6 +49,8 @@ class EngineMetrics:
         for chunk in drafts:
             self._drafted.labels(chunk.source).inc()
             self._accepted.labels(chunk.source).inc(chunk.is_accepted)
+        if self._adapters:
+            self._adapters.observe(plan)
         for sequence in [chunk.sequence for chunk in plan if chunk.starts_sequence]:
             self._queue_s.observe(max(0, time.monotonic() - seconds - sequence.request.arrived_at))
             self._queries.inc(len(sequence.request.prompt))
@@ -60,9 +65,21 @@ class EngineMetrics:
         waiting = max(0, len(scheduler.sequences) - running)
         return [
             *self._instruments.collect(),
+            *(self._adapters.collect() if self._adapters else ()),
             reading("num_requests_running", "Requests in the batch.", running),
             reading("num_requests_waiting", "Requests in the replica's queue.", waiting),
             reading("num_preemptions_total", "Requests sent back to wait.", scheduler.preemptions),
             reading("kv_blocks", "Blocks of the KV pool.", blocks, "state"),
             reading("kv_evicted_blocks_total", "Cached blocks given up for room.", evicted),
+            *self._snapshot_readings(),
+        ]
+
+    def _snapshot_readings(self) -> list[Metric]:
+        if not isinstance(kv := self._scheduler.kv, HybridCacheManager):
+            return []
+        cached, skipped, missed = kv.snapshot_stats()
+        return [
+            reading("kv_snapshots", "Places in the pool at which a hit can end.", cached),
+            reading("kv_skipped_snapshots_total", "Wanted snapshots that had no room.", skipped),
+            reading("kv_snapshot_missed_tokens_total", "Cached KV that lacked a snapshot.", missed),
         ]

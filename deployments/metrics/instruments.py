@@ -60,6 +60,14 @@ class WeightedHistogram:
         return [HistogramMetricFamily(self._name, self._description, buckets, self._sum)]
 
 
+def labelled(metrics: list[Metric], **labels: str) -> list[Metric]:
+    """Adds the labels to every sample, in place."""
+    for metric in metrics:
+        for sample in metric.samples:
+            sample.labels.update(labels)
+    return metrics
+
+
 def reading(
     name: str, description: str, value: float | Mapping[str, float], label: str = ""
 ) -> Metric:

@@ -11,14 +11,14 @@ from collections.abc import Awaitable, Callable, Iterable
 from prometheus_client import Metric, generate_latest
 
 from warmkv.deployments.messages import ChannelError, GetMetrics
-from warmkv.deployments.metrics.instruments import reading
-from warmkv.deployments.ray_compat import ENGINE, INGRESS, DeploymentState, replica_name
-from warmkv.deployments.settings import ServerSettings
+from warmkv.deployments.metrics.instruments import labelled, reading
+from warmkv.deployments.plan import Plan
+from warmkv.deployments.ray_compat import INGRESS, DeploymentState, replica_name
 from warmkv.deployments.side_channel import SideChannel
 
 # Once for the controller and once for the rest, which fits Prometheus's default of 10 s.
 PATIENCE_S = 3.0
-_LABELS = {ENGINE: "replica", INGRESS: "ingress"}
+MAX_CAUSE_CHARS = 500
 
 States = dict[str, DeploymentState]
 
@@ -26,11 +26,11 @@ States = dict[str, DeploymentState]
 class Scraper:
     def __init__(
         self,
-        settings: ServerSettings,
+        read_plan: Callable[[], Plan],
         channel: SideChannel,
         read_states: Callable[[], Awaitable[States]],
     ) -> None:
-        self._settings = settings
+        self._read_plan = read_plan
         self._channel = channel
         self._read_states = read_states
         self._states: States = {}  # the controller's latest answer
@@ -47,12 +47,21 @@ class Scraper:
         with contextlib.suppress(ChannelError, TimeoutError):
             self._states = await asyncio.wait_for(self._read_states(), PATIENCE_S)
             has_controller = True
+        plan = self._read_plan()
         ingresses = sorted({self._channel.address, *self._started(INGRESS)})
         answers = await asyncio.gather(
-            *(self._ask(INGRESS, address) for address in ingresses),
-            *(self._ask(ENGINE, address) for address in self._started(ENGINE)),
+            *(self._ask("ingress", address) for address in ingresses),
+            *(
+                self._ask("replica", address, model=model.name)
+                for model in plan.models
+                for address in self._started(model.deployment)
+            ),
         )
-        page = Page([self._describe_fleet(has_controller), *answers])
+        controller = reading(
+            "controller_up", "Whether Ray Serve's controller answered.", has_controller
+        )
+        models = (self._describe(it.model_name, plan) for it in plan.settings.each_model())
+        page = Page([[controller], *models, *answers])
         return await asyncio.to_thread(generate_latest, page)
 
     def _started(self, deployment: str) -> list[str]:
@@ -62,26 +71,25 @@ class Scraper:
         started = (address for address, state in known.replicas.items() if state != "STARTING")
         return [address for address in started if address not in known.unplaced_s]
 
-    async def _ask(self, deployment: str, address: str) -> list[Metric]:
-        label = _LABELS[deployment]
+    async def _ask(self, kind: str, address: str, **labels: str) -> list[Metric]:
         metrics: list[Metric] = []
         with contextlib.suppress(ChannelError):
             metrics = await self._channel.ask(address, GetMetrics(), timeout_s=PATIENCE_S)
-        metrics.append(reading(f"{label}_up", f"Whether the {label} answered.", bool(metrics)))
-        for metric in metrics:
-            for sample in metric.samples:
-                sample.labels[label] = replica_name(address)
-        return metrics
+        metrics.append(reading(f"{kind}_up", f"Whether the {kind} answered.", bool(metrics)))
+        return labelled(metrics, **labels, **{kind: replica_name(address)})
 
-    def _describe_fleet(self, has_controller: bool) -> list[Metric]:
-        settings = self._settings
-        assert settings.max_replicas
+    def _describe(self, name: str, plan: Plan) -> list[Metric]:
+        model = next((it for it in plan.models if it.name == name), None)
+        engines = self._states.get(model.deployment) if model else None
+        cause = plan.failures.get(name) or (engines and engines.failure) or ""
+        failed = {cause[:MAX_CAUSE_CHARS]: bool(cause)}
+        most = (model and model.settings.max_replicas) or 0
         metrics = [
-            reading("model_info", "The served model.", {settings.model_name: 1}, "model"),
-            reading("controller_up", "Whether Ray Serve's controller answered.", has_controller),
-            reading("replicas_max", "The setting max_replicas.", settings.max_replicas),
+            reading("model_info", "A model of the config.", 1),
+            reading("model_failed", "Whether it cannot start as configured.", failed, "cause"),
+            reading("replicas_max", "The setting max_replicas.", most),
         ]
-        if engines := self._states.get(ENGINE):
+        if engines:
             # Serve's other states, such as UPDATING, are those of a replica that serves.
             states = list(engines.replicas.values())
             starting, stopping = states.count("STARTING"), states.count("STOPPING")
@@ -91,7 +99,7 @@ class Scraper:
                 reading("replicas", "Engine replicas.", counts, "state"),
                 reading("replicas_wanted", "The autoscaler's target.", engines.wanted),
             ]
-        return metrics
+        return labelled(metrics, model=name)
 
 
 class Page:

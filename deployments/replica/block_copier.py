@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from warmkv.deployments.routing.transfer_limits import TRANSFER_BATCH_BYTES
 from warmkv.engine.frontend.step_loop import EngineLoop
+from warmkv.engine.kv.hybrid.chain import SnapshotChain
+from warmkv.engine.kv.hybrid.layout import HybridLayout
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.worker.kv_cache import Bytes, KVCache
 
@@ -23,8 +25,10 @@ class TransferBatch(NamedTuple):
 
 
 class BlockCopier:
-    def __init__(self, loop: EngineLoop, cache: KVCache) -> None:
-        self.loop = loop
+    def __init__(
+        self, loop: EngineLoop, cache: KVCache, layout: HybridLayout | None = None
+    ) -> None:
+        self.loop, self.layout = loop, layout
         self._cache = cache
         self._thread = ThreadPoolExecutor(1, "warmkv-transfers")
         batch_bytes = TRANSFER_BATCH_BYTES[cache.keys.device.type]
@@ -34,6 +38,11 @@ class BlockCopier:
 
     async def held_blocks(self, chain: TokenChain) -> int:
         return await self.loop.run(lambda engine: engine.kv.match(chain))
+
+    async def lacking_snapshot(self, chain: TokenChain) -> TokenChain | None:
+        if not self.layout:
+            return None
+        return await self.loop.run(lambda engine: engine.kv.lacking_snapshot(chain))
 
     async def read(self, chain: TokenChain, start: int) -> TransferBatch | None:
         """As many cached blocks from `start` on as one batch takes, if there are any."""
@@ -48,6 +57,8 @@ class BlockCopier:
         self._thread.submit(self.loop.call, lambda engine: engine.kv.refresh(chains))
 
     def _read(self, chain: TokenChain, start: int) -> TransferBatch | None:
+        if isinstance(chain, SnapshotChain):
+            return self._read_snapshot(chain)
         lease = self.loop.call(lambda engine: engine.kv.begin_export(chain)).result()
         try:
             block_ids = lease.block_ids[start : start + self._batch_blocks]
@@ -56,6 +67,13 @@ class BlockCopier:
             return TransferBatch(start, start + len(block_ids), self._cache.read(block_ids))
         finally:
             self.loop.call(lambda engine: engine.kv.end_transfer(lease))
+
+    def _read_snapshot(self, chain: SnapshotChain) -> TransferBatch | None:
+        view = self.loop.call(lambda it: it.kv.view_snapshot(chain, chain.boundary)).result()
+        if not view:
+            return None
+        batch = TransferBatch(view.start, view.stop, self._cache.read(view.block_ids))
+        return batch if view.is_intact() else None
 
     def _write(self, chain: TokenChain, batch: TransferBatch) -> bool:
         prefix = chain.prefix(batch.stop * chain.block_size)

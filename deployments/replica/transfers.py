@@ -85,12 +85,15 @@ class Transfers:
         self._fingerprint = fingerprint
         self._copier = copier
         self._reporter = reporter
-        self._bulk_limits = bulk_limits(settings, copier.bytes_per_token)
+        self.set_limits(settings)
         self._pulls: dict[asyncio.Task[None], TokenChain] = {}  # under way, for requests
         self._offered: CachedPrefixes | None = None  # in the latest hand-off
         self.blocks_received = self.blocks_sent = 0
         for kind in SiblingQuestion.__subclasses__():
             channel.on(kind, self._answer)
+
+    def set_limits(self, settings: ServerSettings) -> None:
+        self._bulk_limits = bulk_limits(settings, self._copier.bytes_per_token, self._copier.layout)
 
     async def prepare(self, request: Request, pull: Pull | None) -> None:
         """Fetch what the router suggests, or wait for a pull that brings the same prefix."""
@@ -192,6 +195,8 @@ class Transfers:
         try:
             for chain in chains:
                 await self._pull_chain(holder, chain)
+                if snapshot := await self._copier.lacking_snapshot(chain):
+                    await self._pull_chain(holder, snapshot)
         finally:
             self._copier.refresh(chains)
 

@@ -23,7 +23,7 @@ class FleetHistory(PrefixHistory):
     ) -> None:
         super().__init__(slots, salt)
         self._news = deque[Sighting]()
-        self._news_bytes, self._max_news_bytes = 0, MAX_NEWS_BYTES if is_shared else 0
+        self._news_bytes, self.is_shared = 0, is_shared
 
     def add(self, hashes: Sequence[int], took_s: float, now: float) -> None:
         """`record` a request of this ingress."""
@@ -32,7 +32,7 @@ class FleetHistory(PrefixHistory):
             self.record(packed, took_s, now)
             self._news.append(Sighting(packed.tobytes(), took_s))
             self._news_bytes += packed.nbytes
-            while self._news_bytes > self._max_news_bytes:
+            while self._news_bytes > MAX_NEWS_BYTES * self.is_shared:
                 self._news_bytes -= len(self._news.popleft().hashes)
 
     def take_news(self) -> list[Sighting]:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from warmkv.deployments.routing.scaling import Signals
+from warmkv.engine.kv.hybrid.lease import HybridLease
 from warmkv.engine.kv.summary import CacheSummary
 from warmkv.engine.scheduler.rates import RateEstimator, Rates, Work
 from warmkv.engine.scheduler.scheduler import Scheduler
@@ -39,6 +40,13 @@ class Stored(NamedTuple):
         return cls(store.keeper.summary, store.loader.reader.expected_block_s)
 
 
+class Adapters(NamedTuple):
+    """A replica's slots for adapters."""
+
+    digests: frozenset[str]  # of those that it has
+    has_room: bool  # for another, without waiting for requests to end
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
     """An idle replica's reports are equal, so Ray Serve does not broadcast them again."""
@@ -51,6 +59,7 @@ class Report:
     free_tokens: int  # neither in use nor cached
     acknowledged: frozenset[int]  # hashes of the latest requests that this report accounts for
     stored: Stored | None = None
+    adapters: Adapters | None = None
 
 
 def request_hash(request_id: str) -> int:
@@ -69,6 +78,7 @@ class Reporter:
         # The last summary, and the blocks to come that it includes. A change of the index voids it.
         self._summary = CacheSummary()
         self._coming: Set[int] | None = None
+        self._ends: list[int] | None = None
         scheduler.kv.subscribe(self._void_summary)
 
     def acknowledge(self, request_id: str) -> None:
@@ -86,8 +96,11 @@ class Reporter:
     def report(self) -> Report:
         kv, rates = self._scheduler.kv, self._estimator.rates()
         load, coming = measure_load(self._scheduler, rates or Rates())
-        if coming != self._coming:
-            self._summary, self._coming = CacheSummary.of(kv.hashes, coming), coming
+        ends = [*kv.snapshot_hashes, *_coming_snapshots(self._scheduler)] if kv.layout else None
+        if (coming, ends) != (self._coming, self._ends):
+            self._summary = CacheSummary.of(kv.hashes, coming, ends=ends)
+            self._coming, self._ends = coming, ends
+        slots = self._scheduler.adapters
         return Report(
             summary=self._summary,
             load=load,
@@ -97,6 +110,7 @@ class Reporter:
             free_tokens=kv.stats().free * kv.block_size,
             acknowledged=frozenset(self._acknowledged),
             stored=Stored.of(self._store) if self._store else None,
+            adapters=Adapters(slots.digests(), slots.has_room) if slots else None,
         )
 
     def signals(self, now: float) -> Signals:
@@ -118,22 +132,33 @@ class Reporter:
         self._coming = None
 
 
+def _coming_snapshots(scheduler: Scheduler) -> Iterator[int]:
+    for lease in scheduler.running.values():
+        assert isinstance(lease, HybridLease)
+        yield from (lease.chain.hashes[point - 1] for point in lease.points)
+    for sequence in scheduler.waiting if scheduler.kv.caching else ():
+        yield from sequence.chain.hashes[: sequence.reusable_blocks][-1:]
+
+
 def measure_load(scheduler: Scheduler, rates: Rates) -> tuple[Load, Set[int]]:
     """The load, and the hashes of the blocks that it will add. A shared prefix counts once."""
     kv = scheduler.kv
-    index, block_size = kv.hashes, kv.block_size
+    index, ends, block_size = kv.hashes, kv.snapshot_hashes, kv.block_size
     coming: set[int] = set()
     prefill_s = decode_s = 0.0
     kv_tokens = kv.stats().in_use * block_size
     for sequence in chain(scheduler.running, scheduler.waiting):
         hashes, length, start = sequence.chain.hashes, len(sequence.tokens), sequence.computed
         if sequence.lease is None:
-            start = block_size * bisect_left(
+            blocks = bisect_left(
                 hashes,
                 True,
                 hi=sequence.reusable_blocks,
                 key=lambda block_hash: block_hash not in index and block_hash not in coming,
             )
+            while blocks and not (hashes[blocks - 1] in ends or hashes[blocks - 1] in coming):
+                blocks -= 1
+            start = blocks * block_size
             kv_tokens += length - start
         if length - start > 1:
             prefill_s += rates.prefill_s(start, length)

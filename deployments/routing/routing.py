@@ -2,7 +2,9 @@
 
     queued prefill seconds + 8 x the request's own uncached prefill seconds + decode load.
 
-A prefix in a replica's store counts with the seconds that it takes to load.
+A prefix in a replica's store counts with the seconds that it takes to load. A replica that
+lacks the request's adapter adds the seconds until it would have it. A hybrid model's KV is a
+hit only up to a snapshot. The rest counts 7 times, since computing it there leaves a snapshot.
 
 Routers share nothing. Each adds its own latest placements to the replicas' reports.
 """
@@ -18,14 +20,17 @@ from warmkv.deployments.routing.report import Load, Report, request_hash
 from warmkv.engine.kv.summary import Query
 from warmkv.engine.kv.token_chain import TokenChain
 from warmkv.engine.scheduler.rates import Rates
+from warmkv.engine.scheduler.request import Adapter
 
 T = TypeVar("T")
 
 RECOMPUTE_WEIGHT = 8  # computing a prefix again also delays everybody behind it
 DECODE_STEPS = 32  # how many steps of a replica's decoding count as its decode load
 TYPICAL_ANSWER_TOKENS = 128  # for the wait until a full replica has room
+ADAPTER_BYTES_PER_S = 2e8  # to read, hash and pack one
 PLACEMENT_EXPIRY_S = 10.0
 MAX_PLACEMENTS = 1024
+MAX_LONE_PLACEMENTS = 32  # on the only replica, whose reports are rare. Each slows every decision
 
 # A prefix that is a small share of the prompt, or a chat template, attracts nothing. Otherwise the
 # first replica to compute it would get every unrelated prompt while the others' pools stood empty.
@@ -42,6 +47,7 @@ class Route:
     cached_tokens: dict[str, int]  # the predicted hit in each one's pool
     hit_tokens: dict[str, int]  # the same, with what it would load from its store
     rates: Rates  # the fleet's
+    adapter: Adapter | None = None
 
     @property
     def holder(self) -> str:
@@ -56,6 +62,7 @@ class Placement(NamedTuple):
     hashes: list[int]
     load: Load
     expires_at: float
+    adapter: Adapter | None
 
 
 class Router:
@@ -71,7 +78,12 @@ class Router:
         self._continuations: OrderedDict[int, bytes] = OrderedDict()
 
     def route(
-        self, chain: TokenChain, reusable: int, reports: Mapping[str, Report | None], now: float
+        self,
+        chain: TokenChain,
+        reusable: int,
+        reports: Mapping[str, Report | None],
+        now: float,
+        adapter: Adapter | None = None,
     ) -> Route:
         """Rank the replicas in `reports`, and forget all others. None: no report has come yet."""
         self._turns = {name: self._turns.get(name) or -self._random.random() for name in reports}
@@ -82,16 +94,20 @@ class Router:
         negligible = max(int(length * NEGLIGIBLE_SHARE), self._template_tokens(chain))
         query, cached_tokens, hit_tokens, order = Query(hashes), {}, {}, {}
         for name, report in reports.items():
-            blocks = query.match(report.summary) if report else 0
-            cached = _extend_match(blocks, hashes, placements[name]) * chain.block_size
+            blocks, held = _match(query, hashes, report, placements[name])
+            cached = blocks * chain.block_size
             hit, token_s = _with_store(cached, query, chain.block_size, report, rates)
             start, loaded = max(cached, negligible), max(hit, negligible)
             own_s = (loaded - start) * token_s + rates.prefill_s(loaded, length)
             cost_s = RECOMPUTE_WEIGHT * own_s + _load_s(report, placements[name], rates)
+            if held * chain.block_size > loaded:
+                cost_s -= rates.prefill_s(loaded, held * chain.block_size)
+            if adapter:
+                cost_s += _adapter_s(adapter, report, placements[name], rates)
             cached_tokens[name], hit_tokens[name] = cached, hit
             order[name] = cost_s, self._turns[name]
         ranked = sorted(order, key=order.__getitem__)
-        return Route(chain, reusable, ranked, cached_tokens, hit_tokens, rates)
+        return Route(chain, reusable, ranked, cached_tokens, hit_tokens, rates, adapter)
 
     def place(self, request_id: str, route: Route, replica: str, now: float) -> None:
         """Remember where a request went. If it is placed again, only the new place counts."""
@@ -99,8 +115,9 @@ class Router:
         length = len(chain.tokens)
         prefill_s = rates.prefill_s(route.hit_tokens.get(replica, 0), length)
         load = Load(prefill_s, rates.decode_s(length), 1, length - cached)
-        placement = Placement(replica, chain.hashes, load, now + PLACEMENT_EXPIRY_S)
-        _remember(self._placements, request_hash(request_id), placement, MAX_PLACEMENTS)
+        placement = Placement(replica, chain.hashes, load, now + PLACEMENT_EXPIRY_S, route.adapter)
+        limit = MAX_PLACEMENTS if len(route.ranked) > 1 else MAX_LONE_PLACEMENTS
+        _remember(self._placements, request_hash(request_id), placement, limit)
         for block_hash, continuation in _first_continuations(chain):
             _remember(self._continuations, block_hash, continuation, MAX_TEMPLATE_BLOCKS_KEPT)
         self._placed += 1
@@ -161,6 +178,18 @@ def _with_store(
     return cached, 0.0
 
 
+def _match(
+    query: Query, hashes: list[int], report: Report | None, placements: list[Placement]
+) -> tuple[int, int]:
+    """The blocks of the hit in a replica's pool, and those whose KV is there."""
+    held = _extend_match(query.held(report.summary) if report else 0, hashes, placements)
+    if not report or report.summary.ends is None:
+        return held, held
+    # A placed request leaves a snapshot at the end of its prompt.
+    continued = [it for it in placements if _extend_match(0, hashes, [it]) >= len(it.hashes) - 1]
+    return _extend_match(query.match(report.summary), hashes, continued), held
+
+
 def _extend_match(blocks: int, hashes: list[int], placements: list[Placement]) -> int:
     for placement in placements:
         other = placement.hashes
@@ -187,6 +216,19 @@ def _load_s(report: Report | None, placements: list[Placement], rates: Rates) ->
         fullness = max((sequences + 1) / report.slots, kv_tokens / report.pool_tokens)
         if fullness > 1:
             seconds += (fullness - 1) * TYPICAL_ANSWER_TOKENS * (rates.step_s + decode_s / fullness)
+    return seconds
+
+
+def _adapter_s(
+    adapter: Adapter, report: Report | None, placements: list[Placement], rates: Rates
+) -> float:
+    slots = report.adapters if report else None
+    coming = (placement.adapter.digest for placement in placements if placement.adapter)
+    if (slots and adapter.digest in slots.digests) or adapter.digest in coming:
+        return 0.0
+    seconds = adapter.size_bytes / ADAPTER_BYTES_PER_S
+    if report and slots and not slots.has_room:
+        seconds += TYPICAL_ANSWER_TOKENS * (rates.step_s + report.load.decode_s)
     return seconds
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from warmkv.deployments.routing.report import Report
 from warmkv.deployments.routing.routing import Route
+from warmkv.engine.kv.hybrid.layout import HybridLayout
 from warmkv.engine.kv.summary import Query
 from warmkv.engine.kv.token_chain import TokenChain
 
@@ -24,6 +25,11 @@ class TransferLimits:
     latency_s: float  # for each prefix
     max_bytes: int
     max_s: float
+    layout: HybridLayout | None = None  # of a model whose prefixes move only whole, with a snapshot
+
+    def snapshot_tokens(self, length: int, block_size: int) -> int:
+        """The tokens whose KV is as large as the snapshot after `length`."""
+        return self.layout.snapshot_blocks(length // block_size) * block_size if self.layout else 0
 
     def seconds(self, tokens: int) -> float:
         return self.latency_s + tokens * self.bytes_per_token / self.bytes_per_s
@@ -44,8 +50,11 @@ def plan_pull(route: Route, replica: str, limits: TransferLimits) -> Pull | None
     holder, start = route.holder, route.cached_tokens.get(replica, 0)
     stop = min(route.cached_tokens[holder], start + limits.max_tokens)
     stop -= stop % route.chain.block_size
+    tokens = stop - start + limits.snapshot_tokens(stop, route.chain.block_size)
     computed_from = min(route.hit_tokens.get(replica, 0), stop)
-    if route.rates.prefill_s(computed_from, stop) <= PULL_ADVANTAGE * limits.seconds(stop - start):
+    if tokens > limits.max_tokens or (
+        route.rates.prefill_s(computed_from, stop) <= PULL_ADVANTAGE * limits.seconds(tokens)
+    ):
         return None
     return Pull(holder, stop)
 
@@ -87,7 +96,9 @@ def _plan_moves(
     room: dict[str, int],
     limits: TransferLimits,
 ) -> list[Move]:
-    """Each prefix goes where it fits and least of it is missing. One that fits nowhere is cut."""
+    """Each prefix goes where it fits and least of it is missing. One that fits nowhere is cut,
+    or left out if it needs its snapshot.
+    """
     moves: list[Move] = []
     sent: dict[str, set[int]] = {name: set() for name in receivers}
     for chain in prefixes:
@@ -96,11 +107,13 @@ def _plan_moves(
             break
         query, lacking = Query(chain.hashes), {}
         for name, report in receivers.items():
-            held = max(query.match(report.summary), _leading_blocks(chain.hashes, sent[name]))
+            held = max(query.held(report.summary), _leading_blocks(chain.hashes, sent[name]))
             lacking[name] = length - held * block_size
+            if limits.layout and query.match(report.summary) < len(chain.hashes):
+                lacking[name] += limits.snapshot_tokens(length, block_size)
         name = min(room, key=lambda it: (max(lacking[it] - room[it], 0), lacking[it], -room[it]))
         tokens = min(lacking[name], room[name], limits.max_tokens) // block_size * block_size
-        if tokens:
+        if tokens and (tokens == lacking[name] or not limits.layout):
             cut = chain.prefix(length - lacking[name] + tokens)
             moves.append(Move(name, cut, tokens))
             sent[name].update(cut.hashes)

@@ -8,8 +8,8 @@ from itertools import count
 from warmkv.deployments.simulator.clock import Clock
 from warmkv.deployments.simulator.settings import SimulationSettings
 from warmkv.engine.kv.manager import KVCacheManager
-from warmkv.engine.kv.snapshot import BlockSnapshot
 from warmkv.engine.kv.token_chain import TokenChain
+from warmkv.engine.kv.view import BlockView
 from warmkv.engine.store.catalog import Piece, Run
 from warmkv.engine.store.keeper import SCAN_PERIOD_S, Keeper, StoreLimits
 from warmkv.engine.store.loader import Loader
@@ -41,7 +41,7 @@ class Folder:
     def describe(self, name: str) -> Run | None:
         return self.keeper.catalog.runs.get(name)
 
-    def write(self, blocks: BlockSnapshot, used_at: float) -> Run:
+    def write(self, blocks: BlockView, used_at: float) -> Run:
         hashes = array("Q", blocks.chain.hashes[blocks.start : blocks.stop])
         return Run(next(self._names), hashes, len(hashes) * self._block_bytes, used_at)
 

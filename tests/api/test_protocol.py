@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import openai
 import pytest
@@ -112,6 +113,19 @@ def test_null_and_absent_fields_take_the_models_defaults_and_unknown_ones_are_ig
     assert (absent.temperature, absent.top_k) == (0.75, 200)
     assert (absent.top_p, absent.min_p, absent.repetition_penalty) == (0.999, 1e-4, 1.001)
     assert (given.temperature, given.top_k) == (0, -1)
+
+
+def test_the_tokens_that_a_model_suppresses_are_its_default_logit_bias(
+    serve_tiny, chat_model, tmp_path
+):
+    folder = shutil.copytree(chat_model, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [9, 7, 10**6]}))
+    with serve_tiny(model=str(folder)) as api:
+        api.fleet.script = [2]
+        api.chat("Hi")
+        api.chat("Hi", logit_bias={9: 1})
+        biases = [request.params.logit_bias for request in api.fleet.requests]
+    assert biases == [{7: -100, 9: -100}, {9: 1}]
 
 
 def test_choices_differ_repeat_with_their_seed_and_count_their_prompt_once(tiny):

@@ -4,11 +4,13 @@ import asyncio
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support.api import DEADLINE_S, ScriptedFleet, user, wait_until
 from warmkv.deployments.api import body_reader, generation
+from warmkv.deployments.api.catalog import Catalog, Target
 from warmkv.deployments.api.keys import ApiKeys
 from warmkv.deployments.api.routes import build_api
 from warmkv.deployments.api.settings import API_KEYS_VARIABLE, ApiSettings
@@ -133,6 +135,7 @@ def test_many_logprobs_are_encoded_off_the_event_loop(tiny, monkeypatch, path, b
 
 def test_bodies_that_wait_to_be_read_are_bounded(tiny, monkeypatch):
     monkeypatch.setattr(body_reader, "MAX_UNPROCESSED_BODIES", 1)
+    monkeypatch.setattr(body_reader, "STALLED_S", DEADLINE_S)
 
     def status():
         return tiny.post("/tokenize", {"prompt": "a"})[0]
@@ -145,7 +148,10 @@ def test_bodies_that_wait_to_be_read_are_bounded(tiny, monkeypatch):
 async def test_abandoned_tokenizing_holds_up_no_other_tenant(tiny_settings, monkeypatch):
     """Ray, unlike uvicorn, cancels a request whose client has left. Its thread runs on."""
     spec, release, encode = read_spec(tiny_settings), threading.Event(), Tokenizer.encode
-    app = build_api(tiny_settings, spec, lambda: TokenLimits(spec.vocab_size, 99), ScriptedFleet())
+    target = Target.load(
+        tiny_settings, spec, lambda: TokenLimits(spec.vocab_size, 99), ScriptedFleet()
+    )
+    app = build_api(tiny_settings, Catalog([target]))
 
     def slow_encode(self, text, **options):
         if text == "alice":
@@ -205,6 +211,29 @@ def test_a_bad_keys_file_stops_the_start_without_showing_a_key(tmp_path, content
     with pytest.raises(StartupError, match=cause) as raised:
         load_keys(tmp_path, contents)
     assert "SECRET" not in str(raised.value)
+
+
+async def test_keys_follow_their_file_but_never_a_passing_or_faulty_state(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setenv(API_KEYS_VARIABLE, "carol:key-of-carol")
+    keys, file = load_keys(tmp_path, b"ann:old-SECRET"), tmp_path / "keys"
+    states = [b"ann:n", *[b"ann:new-SECRET"] * 2, *[b"SECRET"] * 3, b"", b"", *[b"bo:n"] * 2]
+    valid = []
+
+    async def next_state(_):
+        valid.append([it for it in ("old-SECRET", "n", "new-SECRET") if keys.tenant_of(it)])
+        file.write_bytes(states.pop(0))
+
+    # Only for that module, since the shared server's thread sleeps too.
+    paced = SimpleNamespace(sleep=next_state, to_thread=asyncio.to_thread)
+    monkeypatch.setattr("warmkv.deployments.api.keys.asyncio", paced)
+    with pytest.raises(IndexError):
+        await keys.follow(str(file))
+    assert valid == [["old-SECRET"]] * 3 + [["new-SECRET"]] * 7 + [["n"]]
+    assert keys.tenant_of("key-of-carol") == "carol"
+    assert caplog.text.count("The API keys stay as they were.") == 2
+    assert "SECRET" not in caplog.text
 
 
 def test_a_header_is_never_a_key_and_a_short_key_gets_a_warning(tmp_path, caplog):

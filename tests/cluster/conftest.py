@@ -5,7 +5,14 @@ from unittest import mock
 
 import pytest
 
-from tests.support.cluster import SMOL, Endpoint, free_port, ray_environment, wait_until
+from tests.support.cluster import (
+    OPERATORS_KEY,
+    SMOL,
+    Endpoint,
+    free_port,
+    ray_environment,
+    wait_until,
+)
 
 
 @pytest.fixture(scope="session")
@@ -42,13 +49,11 @@ def http_port(nodes):
 
     with (
         ray_environment() as variables,
-        mock.patch.dict(os.environ, variables | RAY_ENVIRONMENT),
+        mock.patch.dict(os.environ, variables | RAY_ENVIRONMENT, WARMKV_OPERATOR_KEY=OPERATORS_KEY),
         # Ray may have been imported before the variable that keeps it on loopback was set.
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
     ):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-        # Or the one proxy would never call an ingress that chance has put on another node.
-        os.environ["RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING"] = "0"
         cluster, port = Cluster(), free_port()
         try:
             for resources in nodes:
@@ -65,7 +70,7 @@ def http_port(nodes):
 class Deployer(Endpoint):
     def __init__(self, port, model):
         super().__init__(port)
-        self._model = model
+        self.tiny = {"model": str(model), "served_model_name": "tiny"}
         self._settings = None
 
     def deploy(self, **settings):
@@ -78,9 +83,11 @@ class Deployer(Endpoint):
         from warmkv.engine.models.config import read_spec
 
         if settings != self._settings:
-            parsed = ServerSettings(model=str(self._model), served_model_name="tiny", **settings)
+            parsed = ServerSettings(**self.tiny, **settings)
             self._settings = None
-            serve.run(assemble(parsed, read_spec(parsed), fleet.PacedReplica), name=fleet.APP)
+            serve.run(
+                assemble(parsed, {"tiny": read_spec(parsed)}, fleet.PacedReplica), name=fleet.APP
+            )
             self._settings = settings
             wait_until(lambda: self.health()[0] == 200, "the server is healthy")
         return self
@@ -92,7 +99,7 @@ class Deployer(Endpoint):
 
         from tests.support import fleet
 
-        args = {"model": str(self._model), "served_model_name": "tiny"} | settings
+        args = settings if "models" in settings else self.tiny | settings
         app = {"name": fleet.APP, "import_path": "tests.support.fleet:build", "args": args}
         self._settings = None
         _get_global_client().deploy_apps(ServeDeploySchema(applications=[app]))

@@ -1,5 +1,6 @@
 """Two ingresses and two replicas on two nodes: routing, disconnects, failures and updates."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -9,11 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import ray
+from transformers import AutoModelForCausalLM
 
 from tests.support import fleet
-from tests.support.cluster import wait_until
+from tests.support.adapters import save_adapter
+from tests.support.cluster import OPERATORS_KEY, wait_until
+from tests.support.models import retrained
+from tests.support.monitoring import scrape
 from tests.support.streams import Stream, complete, new_prompt
 from warmkv.deployments.ray_compat import replica_name
+from warmkv.deployments.side_channel import SideChannel
 from warmkv.engine.kv.namespace import cache_namespace
 from warmkv.engine.kv.token_chain import TokenChain
 
@@ -38,9 +45,21 @@ def nodes():
     return [{"num_cpus": 2, "num_gpus": 2}, {"num_cpus": 2, "num_gpus": 0}]
 
 
+@pytest.fixture(scope="module")
+def lora_dir(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("adapters")
+    save_adapter(folder / "tuned", AutoModelForCausalLM.from_pretrained(tiny_model).float())
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def new_weights(tmp_path_factory, tiny_model):
+    return retrained(tiny_model, tmp_path_factory.mktemp("retrained") / "model")
+
+
 @pytest.fixture
-def server(deployer):
-    deployer.deploy(**ON_CPUS)
+def server(deployer, lora_dir):
+    deployer.deploy(**ON_CPUS, lora_dir=lora_dir)
     wait_until(lambda: known_replicas() == [set(fleet.state().running)] * 2, "routers catch up")
     wait_until(lambda: len(fleet.running()) == 2, "both replicas run")
     return deployer
@@ -133,6 +152,33 @@ def test_a_disconnect_ends_the_work_whether_it_waits_prefills_or_decodes(server,
     fleet.wait_until_clean()
 
 
+def test_a_message_outlives_the_cancelled_request_that_sent_it(server, tmp_path):
+    """It may carry other streams' tokens."""
+
+    @ray.remote(num_cpus=0)
+    class Sender:
+        async def request(self, address):
+            self.sending = asyncio.create_task(SideChannel.ping(address))
+            await asyncio.Event().wait()
+
+        async def has_begun(self):
+            return hasattr(self, "sending")
+
+        async def result(self):
+            await self.sending
+            return "delivered"
+
+    sender, (ingress, _) = Sender.remote(), ingresses()
+    assert not ray.get(sender.has_begun.remote())
+    with ingress.blocked(tmp_path):
+        request = sender.request.remote(ingress.address)
+        wait_until(lambda: ray.get(sender.has_begun.remote()), "the message is on its way")
+        ray.cancel(request)
+        with pytest.raises(ray.exceptions.TaskCancelledError):
+            ray.get(request)
+    assert ray.get(sender.result.remote()) == "delivered"
+
+
 def test_a_prompt_of_many_megabytes_is_refused_while_a_stream_goes_on(server):
     with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as holds:
         for ingress in ingresses():
@@ -152,7 +198,72 @@ def test_a_prompt_of_many_megabytes_is_refused_while_a_stream_goes_on(server):
         refused.result()
 
 
-def test_killing_a_replica_changes_no_text_and_no_usage(server):
+def swap(server, folder):
+    url, body = f"{server.url}/update_weights", {"weights": str(folder)}
+    return server.client(OPERATORS_KEY).post(url, body=body, cast_to=object)
+
+
+def test_requests_for_an_adapter_go_to_the_replica_that_has_it(server):
+    def ask():
+        stream = Stream(server, model="tuned", prompt=new_prompt(10), max_tokens=1)
+        stream.finish()
+        return stream.replica
+
+    def slots():
+        views = [ingress.get("fleet.placer._reports") for ingress in ingresses()]
+        return [report.adapters for view in views for report in view.values() if report]
+
+    first = ask()
+    wait_until(
+        lambda: len(slots()) == 4 and sum(bool(it.digests) for it in slots()) == 2,
+        "both ingresses know",
+    )
+    assert {ask() for _ in range(4)} == {first}
+    page = scrape(server)
+    assert (page.total("adapter_requests_total"), page.total("adapter_loads_total")) == (5, 1)
+
+
+def test_a_swap_lets_streams_end_and_reaches_every_replica_and_ingress(server, new_weights):
+    request = {"prompt": new_prompt(10), "max_tokens": 40}
+    expected = (before := Stream(server, **request)).finish()
+    streams = [Stream(server, **request) for _ in range(4)]
+    for stream in streams:
+        stream.read()
+    swapped = swap(server, new_weights)
+    assert (swapped["replicas"], swapped["ended_choices"]) == (2, 0)
+    assert [stream.finish() for stream in streams] == [expected] * 4
+    assert {stream.fingerprint for stream in streams} == {before.fingerprint}
+
+    def is_known_to_all():
+        stream = Stream(server, prompt=new_prompt(10), max_tokens=1)
+        stream.finish()
+        assert stream.fingerprint == swapped["system_fingerprint"] != before.fingerprint
+        return all(ingress.get("fleet.swaps.version") for ingress in ingresses())
+
+    wait_until(is_known_to_all, "both ingresses have served")
+    assert Stream(server, **request).finish()[0] != expected[0]
+    page = scrape(server)
+    assert page.total("weights_info", system_fingerprint=swapped["system_fingerprint"]) == 2
+
+
+def test_a_frozen_replicas_stream_ends_elsewhere_before_serve_has_noticed(server):
+    request = {"prompt": new_prompt(10), "max_tokens": 80}
+    expected, resumed = Stream(server, **request).finish(), resumed_streams()
+    pids = {name: replica.place()["pid"] for name, replica in fleet.running().items()}
+    stream = Stream(server, **request)
+    os.kill(pid := pids[stream.replica], signal.SIGSTOP)
+    try:
+        assert stream.finish() == expected
+        assert resumed_streams() - resumed == 1
+        assert stream.replica in fleet.running()
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    fleet.wait_until_clean()
+
+
+def test_killing_a_replica_changes_no_text_and_no_usage(server, new_weights):
+    """The replacements must also find the swapped weights and the adapter."""
+    swap(server, new_weights)
     words = {"type": "array", "items": {"enum": list("abcdefgh")}, "minItems": 40, "maxItems": 40}
     schema = {"type": "json_schema", "json_schema": {"name": "words", "schema": words}}
     plain = {"prompt": new_prompt(40), "max_tokens": 80, "presence_penalty": 1}
@@ -169,6 +280,7 @@ def test_killing_a_replica_changes_no_text_and_no_usage(server):
             "response_format": schema,
             "ignore_eos": False,
         },
+        plain | {"model": "tuned"},
     ]
 
     def start(run):
@@ -178,7 +290,8 @@ def test_killing_a_replica_changes_no_text_and_no_usage(server):
         ]
 
     undisturbed = [stream.finish() for stream in start("undisturbed")]
-    assert [reason for _, reason, _ in undisturbed] == ["length", "stop", "length", "stop"]
+    assert [reason for _, reason, _ in undisturbed] == ["length", "stop"] * 2 + ["length"]
+    assert undisturbed[4][0] != undisturbed[0][0]
     assert len(json.loads(undisturbed[3][0])) == 40
 
     # Both replicas die, so the streams also have to wait for a replacement.
@@ -249,7 +362,7 @@ def test_a_stored_response_and_a_reset_reach_across_ingresses_and_replicas(serve
         return client.responses.create(model="tiny", input="Go on.", max_output_tokens=20, **fields)
 
     def found_by_each():
-        return [it.get("fleet.responses.events")["found"] for it in ingresses()]
+        return [it.get("responses.events")["found"] for it in ingresses()]
 
     first = ask()
     wait_until(

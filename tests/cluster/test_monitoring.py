@@ -158,7 +158,7 @@ def story(deployer, tmp_path_factory):
 
 
 def fill_in(query, story):
-    variables = {"$__rate_interval": "10m", "$__range": "10m", "$replica": ".*"}
+    variables = {"$__rate_interval": "10m", "$__range": "10m", "$model": "tiny", "$replica": ".*"}
     for name, value in (variables | {"$instance": story.server.url.split("//")[1]}).items():
         query = query.replace(name, value)
     return query
@@ -227,6 +227,7 @@ def test_promtool_accepts_the_page_and_the_manual_and_alerts_match_it(story):
     promtool("check", "metrics", stdin=page)
     manual = (ROOT / "docs/monitoring.md").read_text()
     listed = re.findall(r"^\| `warmkv_(\w+)", manual, re.MULTILINE)
+    listed = [it for it in listed if "snapshot" not in it]  # only a hybrid model has those
     assert sorted(listed) == sorted(re.findall(r"# TYPE warmkv_(\w+)", page))
     alerted = re.findall(r"warmkv_\w+", " ".join(rule["expr"] for rule in alert_rules()))
     assert set(alerted) <= set(re.findall(r"^warmkv_\w+", page, re.MULTILINE))

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 
 import pytest
 
@@ -11,6 +12,14 @@ from tests.support.streams import Stream, new_prompt
 from warmkv.cli.main import main
 
 pytestmark = pytest.mark.cluster
+
+LOOPBACK = {"127.0.0.1"}
+DIRECT_PORTS = range(30_000, 31_000)  # on which an ingress speaks HTTP to HAProxy
+
+
+def listeners(server, title):
+    sockets = (it for process in server.processes(title) for it in process.net_connections())
+    return [it.laddr for it in sockets if it.status == "LISTEN"]
 
 
 def assert_ends(server, status, within_s=PATIENCE_S):
@@ -27,6 +36,13 @@ def test_it_says_where_it_is_ready_and_sigterm_lets_a_stream_finish(tiny_model):
         assert server.health()[0] == 200
         stream = Stream(server, prompt=new_prompt(10), max_tokens=300)
         assert stream.read()
+        if sys.platform == "linux":
+            for title in (r"\S*haproxy ", "ray::HAProxyManager", "ray::ProxyActor"):
+                assert {
+                    it.ip.removeprefix("::ffff:") for it in listeners(server, title)
+                } == LOOPBACK
+            ingress = listeners(server, "ray::ServeReplica:warmkv:Ingress")
+            assert {it.ip for it in ingress if it.port in DIRECT_PORTS} == LOOPBACK
         server.process.terminate()
         assert stream.finish()[1] == "length"
         assert_ends(server, 0, within_s=10)

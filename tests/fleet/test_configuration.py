@@ -1,5 +1,6 @@
 """The server's settings, the shipped config, and how a cluster is divided between replicas."""
 
+import asyncio
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,16 +11,14 @@ import yaml
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 
 from tests.support.cluster import ROOT
+from tests.support.plans import SPEC
 from warmkv.deployments import app, node_probe, ray_compat, resources
 from warmkv.deployments.api.settings import API_KEYS_VARIABLE
 from warmkv.deployments.ingress.deployment import warn_if_open
+from warmkv.deployments.messages import ChannelError
 from warmkv.deployments.settings import RAY_ENVIRONMENT, ServerSettings
 from warmkv.engine.errors import StartupError
 from warmkv.kernels.cuda.flash_probe import NOT_INSTALLED, Fault
-
-SPEC = SimpleNamespace(
-    context_limit=4096, head_size=64, dtype="bfloat16", packing=None, draft=None, has_sinks=False
-)
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +42,7 @@ def test_the_shipped_config_and_the_command_start_the_same_server():
 def test_a_laptop_gets_one_replica_on_its_physical_cores():
     settings, reservation = divide([{"CPU": 16}])
     assert (settings.device, settings.max_replicas, settings.threads) == ("cpu", 1, 8)
-    assert reservation == {"num_cpus": 16, "num_gpus": 0}
+    assert reservation == {"num_cpus": 8, "num_gpus": 0}  # its replacement can start beside it
 
 
 @pytest.mark.parametrize("replicas", [2, 3, 8, 16, 17, 50])
@@ -104,9 +103,10 @@ def assemble(monkeypatch, answers, **settings):
     )
     monkeypatch.setattr(app, "ray", cluster)
     monkeypatch.setattr(node_probe, "ray", cluster)
-    monkeypatch.setattr(app, "reserved_cpus", lambda: None)
+    monkeypatch.setattr(app, "deployed_before", lambda args: {})
+    monkeypatch.setattr(app, "free_resources", lambda: [{"CPU": 4}])
     settings = ServerSettings(**{"device": "cuda", "max_replicas": 2} | settings)
-    return app.assemble(settings, SPEC)._bound_deployment
+    return app.assemble(settings, {settings.model_name: SPEC})._bound_deployment
 
 
 OLD, SILENT = Fault("is release 2.7.4"), ray.exceptions.GetTimeoutError()
@@ -126,7 +126,9 @@ OLD, SILENT = Fault("is release 2.7.4"), ray.exceptions.GetTimeoutError()
 def test_auto_takes_flash_attn_only_if_every_gpu_node_has_it(
     monkeypatch, caplog, answers, backend, logged
 ):
-    assert assemble(monkeypatch, answers).init_args[0].attention_backend == backend
+    assert (
+        assemble(monkeypatch, answers).init_args[0].models[0].settings.attention_backend == backend
+    )
     assert logged in caplog.text  # as a warning, since no lower level is shown there
 
 
@@ -134,7 +136,12 @@ def test_flash_attn_by_name_is_refused_by_a_node_without_it_but_not_for_want_of_
     with pytest.raises(StartupError, match=r"which is release 2\.7\.4 on node node-1\. Install"):
         assemble(monkeypatch, [SILENT, OLD], attention_backend="flash-attn")
     for answers in ([], [SILENT]):
-        settings = assemble(monkeypatch, answers, attention_backend="flash-attn").init_args[0]
+        settings = (
+            assemble(monkeypatch, answers, attention_backend="flash-attn")
+            .init_args[0]
+            .models[0]
+            .settings
+        )
         assert (settings.attention_backend, settings.block_size) == ("flash-attn", 256)
 
 
@@ -168,6 +175,22 @@ def test_ray_still_reads_metrics_interval_s_and_not_the_variables_that_are_to_re
 def test_contradictory_bounds_are_refused():
     with pytest.raises(StartupError, match="min_replicas is 3, above max_replicas"):
         ServerSettings(min_replicas=3, max_replicas=2)
+    with pytest.raises(StartupError, match="ingress_replicas is 3, above max_ingress_replicas"):
+        ServerSettings(ingress_replicas=3, max_ingress_replicas=2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "bounds"),
+    [
+        ({"device": "cpu"}, (1, 1)),
+        ({"device": "cpu", "max_ingress_replicas": 3}, (1, 3)),
+        ({}, (1, 4)),
+        ({"ingress_replicas": 6}, (6, 6)),
+    ],
+)
+def test_ingresses_scale_by_default_only_for_gpus(monkeypatch, settings, bounds):
+    config = assemble(monkeypatch, [None], **settings)._deployment_config.autoscaling_config
+    assert (config.min_replicas, config.max_replicas) == bounds
 
 
 @pytest.mark.parametrize(
@@ -186,3 +209,17 @@ def test_only_a_wide_address_without_keys_is_warned_of(monkeypatch, caplog, host
     monkeypatch.setenv(API_KEYS_VARIABLE, keys)
     warn_if_open(host, ServerSettings())
     assert ("without API keys" in caplog.text) == warns
+
+
+async def test_a_starting_ingress_waits_for_a_controller_that_others_give_up_on(monkeypatch):
+    async def answer_late():
+        await asyncio.sleep(0.05)
+        return SimpleNamespace(host="a-host", port=1)
+
+    slow = SimpleNamespace(remote=answer_late)
+    controller = SimpleNamespace(get_http_config=slow, get_serve_instance_details=slow)
+    monkeypatch.setattr(ray_compat, "_actor", lambda name: controller)
+    monkeypatch.setitem(ray_compat._ask.__kwdefaults__, "timeout_s", 0.001)
+    with pytest.raises(ChannelError):
+        await ray_compat.deployment_states("app")
+    assert await ray_compat.http_address() == ("a-host", 1)

@@ -12,6 +12,7 @@ from warmkv.deployments.api.contract import UnavailableError
 from warmkv.deployments.ingress.attempt import Acceptance, Attempt
 from warmkv.deployments.ingress.dispatcher import MAX_LOST_REPLICAS, Dispatcher
 from warmkv.deployments.ingress.placer import Placer
+from warmkv.deployments.ingress.watchdog import PATIENCE_TICKS, SILENT_TICKS, TICK_S
 from warmkv.deployments.messages import Call, Profile, Tokens
 from warmkv.deployments.settings import ServerSettings
 from warmkv.engine.errors import EngineFailedError, OverloadedError, RequestError, WithdrawnError
@@ -32,8 +33,23 @@ class Fleet:
         self.growth, self.departures = [], []
         self.placer = Placer(settings, SPEC, self.growth.append, self.departures.append)
         self.placer.update(dict.fromkeys(replicas, (PROFILE, None)))
-        self.dispatcher = Dispatcher(settings, self.placer, self._generate, "ingress")
+        self.dispatcher = Dispatcher(settings, self.placer, self._generate, self._ping, "ingress")
         self._attempts = asyncio.Queue()
+        self.pings, self._thaws = [], {}
+
+    async def _ping(self, replica):
+        self.pings.append(replica)
+        if replica in self._thaws:
+            await self._thaws[replica].wait()
+
+    def freeze(self, replica):
+        """Returns the function that thaws it."""
+        return self._thaws.setdefault(replica, asyncio.Event()).set
+
+    async def tick(self, times):
+        for _ in range(times):
+            self.dispatcher.watch()
+            await asyncio.sleep(0)
 
     async def _generate(self, call):
         outcome = asyncio.Future()
@@ -148,6 +164,62 @@ async def test_a_failed_engine_gets_no_request_however_long_serve_takes_to_remov
     assert last.acceptance.replica == unreachable.acceptance.replica != failed.acceptance.replica
 
 
+FREEZE_TICKS = SILENT_TICKS + PATIENCE_TICKS
+
+
+@pytest.mark.parametrize("has_accepted", [True, False])
+async def test_a_frozen_replica_loses_its_requests_and_gets_none_until_it_thaws(
+    has_accepted, monkeypatch
+):
+    monkeypatch.setattr("warmkv.deployments.ingress.placer.SUSPECT_FOR_S", 0)
+    fleet = Fleet("ab")
+    answer = fleet.start()
+    first, _ = await fleet.attempt()
+    frozen = first.acceptance.replica
+    fleet.send(first, 1)
+    if not has_accepted:
+        first.acceptance = None
+    thaw = fleet.freeze(frozen)
+    await fleet.tick(FREEZE_TICKS)
+    second, _ = await fleet.attempt()
+    fleet.send(second, 2, finish="stop")
+    assert second.acceptance.replica != frozen
+    assert [it.token for it in await answer] == [1, 2]
+    assert FREEZE_TICKS * TICK_S <= 3.5
+
+    await fleet.tick(10 * FREEZE_TICKS)
+    assert frozen not in fleet.placer.responsive()
+    assert fleet.pings == [frozen]
+    thaw()
+    await fleet.tick(2)
+    assert fleet.placer.responsive() == {"a", "b"}
+
+
+async def test_a_long_step_is_no_freeze_and_a_replica_that_sends_tokens_is_not_pinged():
+    fleet = Fleet("ab")
+    fleet.start()
+    attempt, _ = await fleet.attempt()
+    for _ in range(3 * FREEZE_TICKS):
+        fleet.send(attempt, 1)
+        await fleet.tick(1)
+    assert not fleet.pings
+    await fleet.tick(10 * FREEZE_TICKS)
+    assert set(fleet.pings) == {attempt.acceptance.replica}
+    assert not fleet.dispatcher.resumed_streams
+
+
+async def test_a_frozen_replica_keeps_its_requests_until_there_is_another():
+    fleet = Fleet("a")
+    fleet.start()
+    _, outcome = await fleet.attempt()
+    fleet.freeze("a")
+    await fleet.tick(3 * FREEZE_TICKS)
+    assert not outcome.cancelled()
+    fleet.placer.update(dict.fromkeys("ab", (PROFILE, None)))
+    await fleet.tick(1)
+    assert (await fleet.attempt())[0].acceptance.replica == "b"
+
+
 async def test_a_request_that_a_replica_refuses_is_not_tried_again():
     fleet = Fleet()
     answer = fleet.start()
@@ -237,16 +309,6 @@ async def test_tenants_with_one_prompt_are_not_drawn_to_each_other_s_replica():
         await answer
         replicas.append(call.acceptance.replica)
     assert replicas[0] == replicas[1] != replicas[2]
-
-
-async def test_a_replica_of_another_model_gets_no_request():
-    fleet = Fleet("")
-    spec = SimpleNamespace(**vars(SPEC) | {"checkpoint": Checkpoint("model", "b")})
-    other = PROFILE._replace(fingerprint=SimpleNamespace(model=spec))
-    fleet.placer.update({"old": (other, None), "new": (PROFILE, None)})
-    for start in range(4):
-        fleet.start(range(start, 64))
-        assert (await fleet.attempt())[0].acceptance.replica == "new"
 
 
 def test_the_context_limit_is_learnt_from_the_smallest_pool_and_outlasts_the_replicas():

@@ -10,7 +10,7 @@ import torch
 
 from tests.support.engines import assert_clean, make_request
 from tests.support.kernels import needs_integers
-from tests.support.models import edit_tensors, save_tiny_model
+from tests.support.models import GEMMA_4, QWEN3_5, edit_tensors, save_tiny_model
 from warmkv.deployments.replica import block_copier, transfers
 from warmkv.deployments.routing.report import Reporter
 from warmkv.deployments.routing.transfers import Pull
@@ -32,7 +32,9 @@ class Member:
         loaded = load_engine(settings, spec)
         self.address, self._members = address, members
         self.backend = AsyncEngine(loaded.engine, grammars=None)
-        self.copier = block_copier.BlockCopier(self.backend.loop, loaded.cache)
+        self.copier = block_copier.BlockCopier(
+            self.backend.loop, loaded.cache, loaded.engine.kv.layout
+        )
         self.handlers = {}
         self.on = self.handlers.__setitem__
         reporter, fingerprint = Reporter(loaded.engine.scheduler, 0), loaded.fingerprint
@@ -104,6 +106,17 @@ async def test_a_pull_takes_only_what_is_lacking_and_what_is_still_there(join):
     await other.answer(PROMPT[:64])
     assert await other.answer(pull=Pull("holder", WHOLE_BLOCKS)) == (128, cold)
     assert other.transfers.blocks_received == 4
+
+
+@pytest.mark.parametrize("config", [QWEN3_5, GEMMA_4], ids=["recurrent", "windowed"])
+async def test_a_hybrid_models_prefix_moves_with_its_snapshot(join, config, tmp_path):
+    save_tiny_model(tmp_path, **config)
+    hybrid = {"model": str(tmp_path), "kv_cache_tokens": 8192, "enable_speculation": False}
+    holder, puller, stayer = (join(name, **hybrid) for name in ("holder", "puller", "stayer"))
+    _, cold = await holder.answer()
+    assert await puller.answer(pull=Pull("holder", WHOLE_BLOCKS)) == (WHOLE_BLOCKS, cold)
+    await holder.transfers.hand_off(["stayer"])
+    assert await stayer.answer() == (WHOLE_BLOCKS, cold)
 
 
 async def test_a_pull_never_crosses_namespaces(join):

@@ -185,3 +185,23 @@ tests:
           - exp_labels: {instance: stuck, severity: critical}
             exp_annotations:
               summary: Fewer replicas run than are wanted. `serve status` names the cause.
+
+  - name: one model in trouble, beside a busy and healthy one
+    interval: 1m
+    input_series:
+      - {series: 'warmkv_model_failed{model="bad", cause="No memory."}', values: 1x16}
+      - {series: 'warmkv_model_failed{model="good"}', values: 0x16}
+      - {series: 'warmkv_http_responses_total{model="bad", status="503"}', values: 0+1x16}
+      - {series: 'warmkv_http_responses_total{model="good", status="200"}', values: 0+1000x16}
+    alert_rule_test:
+      - alertname: WarmKVModelFailed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {model: bad, severity: critical}
+            exp_annotations:
+              summary: A model cannot start as configured. `warmkv status` names the cause.
+      - alertname: WarmKVRefusingRequests
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {model: bad, severity: warning}
+            exp_annotations: {summary: Over 1% of the requests are refused or fail.}

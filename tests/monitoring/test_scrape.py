@@ -1,6 +1,7 @@
 """Gathering a page from processes that may be starting, leaving or silent."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +9,7 @@ from warmkv.cli.status import Reading
 from warmkv.deployments.messages import ChannelError
 from warmkv.deployments.metrics.instruments import reading
 from warmkv.deployments.metrics.scrape import Scraper
+from warmkv.deployments.plan import Plan
 from warmkv.deployments.ray_compat import DeploymentState
 from warmkv.deployments.settings import ServerSettings
 
@@ -23,7 +25,9 @@ class Fleet:
         self.replicas = {"old": "STOPPING", "mid": "RUNNING", "new": "STARTING"}
         self.silent, self.asked, self.unplaced_s = set(), [], {}
         settings = ServerSettings(served_model_name=MODEL, max_replicas=4)
-        self.scraper = Scraper(settings, self, self.states)
+        model = SimpleNamespace(name=MODEL, deployment="Engine", settings=settings)
+        self.plan, self.others = Plan(settings=settings, models=(model,)), {}
+        self.scraper = Scraper(lambda: self.plan, self, self.states)
 
     async def states(self):
         if "controller" in self.silent:
@@ -33,6 +37,7 @@ class Fleet:
         return {
             "Ingress": DeploymentState(2, ingresses, None),
             "Engine": DeploymentState(2, engines, None, self.unplaced_s),
+            **self.others,
         }
 
     async def ask(self, address, question, timeout_s):
@@ -95,3 +100,20 @@ async def test_a_models_name_stays_text(fleet):
     page = await fleet.scrape()
     assert page.values_of("model", "model_info") == [MODEL]
     assert page.total("replicas_max") == 4
+
+
+async def test_each_model_has_its_own_series_even_one_that_cannot_start(fleet):
+    settings = ServerSettings(models=[{"model": it} for it in ("a", "b", "c")], max_replicas=4)
+    models = [
+        SimpleNamespace(name=name, deployment=deployment, settings=settings)
+        for name, deployment in (("a", "Engine"), ("b", "Other"))
+    ]
+    fleet.plan = Plan(settings=settings, models=tuple(models), failures={"c": "No such model."})
+    fleet.others = {"Other": DeploymentState(1, {"app#Other#old2": "RUNNING"}, "No memory.")}
+    page = await fleet.scrape()
+    assert page.values_of("model", "model_info") == ["a", "b", "c"]
+    assert page.values_of("model", "replica_up") == ["a", "a", "b"]
+    assert page.values_of("model", "other_things_total") == ["b"]
+    assert page.values_of("cause", "model_failed") == ["", "No memory.", "No such model."]
+    assert [page.total("model_failed", model=it) for it in "abc"] == [0, 1, 1]
+    assert [page.total("replicas_wanted", model=it) for it in "abc"] == [2, 1, 0]

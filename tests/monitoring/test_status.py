@@ -10,19 +10,21 @@ from tests.support.cluster import free_port
 from warmkv.cli import status
 from warmkv.cli.main import main
 
-FLEET = """\
-warmkv_replicas_max 4
+MODEL = "[red]tiny\x1b[2J"
+FLEET = f"""\
 warmkv_controller_up 1
-warmkv_ingress_up{ingress="x"} 1
-warmkv_ingress_up{ingress="y"} 1
-warmkv_model_info{model="[red]tiny\x1b[2J"} 1
-warmkv_num_requests_unanswered{ingress="x"} 2
-warmkv_num_requests_unanswered{ingress="y"} 1
+warmkv_ingress_up{{ingress="x"}} 1
+warmkv_ingress_up{{ingress="y"}} 1
+warmkv_model_info{{model="{MODEL}"}} 1
+warmkv_model_failed{{model="{MODEL}",cause=""}} 0
+warmkv_replicas_max{{model="{MODEL}"}} 4
+warmkv_num_requests_unanswered{{model="{MODEL}",ingress="x"}} 2
+warmkv_num_requests_unanswered{{model="{MODEL}",ingress="y"}} 1
 """
 
 
-def replica(name, tokens):
-    label = f'replica="{name}"'
+def replica(name, tokens, model=MODEL):
+    label = f'model="{model}",replica="{name}"'
     return f"""\
 warmkv_replica_up{{{label}}} 1
 warmkv_replica_info{{{label},device="H100"}} 1
@@ -77,7 +79,7 @@ def show(capsys):
 
 
 def test_each_replica_gets_a_row_whether_old_new_or_silent(show):
-    silent = 'warmkv_replica_up{replica="silent"} 0\n'
+    silent = f'warmkv_replica_up{{model="{MODEL}",replica="silent"}} 0\n'
     later = FLEET + replica("old", 700) + replica("new", 50) + silent
     code, lines = show([FLEET + replica("old", 100), later])
     assert code == 0
@@ -86,6 +88,34 @@ def test_each_replica_gets_a_row_whether_old_new_or_silent(show):
     assert "old H100 7 3 125% 30% 60% 80% 3,000 300" in lines
     assert "new H100 7 3 125% 30% 60% 80% - -" in lines
     assert "silent no answer" in lines
+
+
+def test_each_model_has_its_own_counts_replicas_and_fault(show):
+    page = FLEET + replica("a", 0) + replica("b", 0, model="big")
+    page += """\
+warmkv_model_info{model="broken"} 1
+warmkv_model_failed{model="broken",cause="No such folder."} 1
+warmkv_model_info{model="big"} 1
+warmkv_replicas{model="big",state="running"} 1
+warmkv_replicas_max{model="big"} 2
+"""
+    _, lines = show([page, page])
+    broken, big = lines.index("broken"), lines.index("big")
+    assert lines[broken + 3 : big] == ["Cannot start as configured: No such folder.", ""]
+    assert lines[big + 1 : big + 3] == [
+        "Replicas: 1 running, 0 starting, 0 stopping, at most 2",
+        "Requests without a first token: 0",
+    ]
+    rows = [(line[0], number > big) for number, line in enumerate(lines) if "H100" in line]
+    assert rows == [("a", False), ("b", True)]
+
+
+def test_a_server_of_the_first_release_names_its_model_only_once(show):
+    page = FLEET.replace(f'{{model="{MODEL}"}} 4', " 4") + replica("a", 0)
+    page = page.replace(f'model="{MODEL}",', "")
+    _, lines = show([page, page])
+    assert lines[1].endswith("at most 4")
+    assert "a H100 7 3 125% 30% 60% 80% 0 0" in lines
 
 
 @pytest.mark.parametrize("path", ["", "/", "/v1", "/metrics"])

@@ -7,7 +7,8 @@ import pytest
 from tests.support.engines import make_request
 from tests.support.replicas import BLOCK, CPU_RATES, ReportingReplica, RoutedReplicas
 from tests.support.stand_in import distinct_tokens
-from warmkv.deployments.routing.report import Stored
+from tests.support.stand_in_adapters import stand_in_adapter
+from warmkv.deployments.routing.report import Adapters, Stored
 from warmkv.deployments.routing.routing import MAX_PLACEMENTS, PLACEMENT_EXPIRY_S, Router
 from warmkv.deployments.routing.transfer_limits import pull_limits
 from warmkv.deployments.routing.transfers import plan_pull
@@ -189,3 +190,21 @@ def test_a_stored_prefix_ranks_between_a_hit_and_a_miss_unless_loading_it_is_slo
     assert route.hit_tokens == {"a": 0, "b": 64 * BLOCK, "c": 64 * BLOCK, "d": 0}
     limits = pull_limits(ServerSettings(), bytes_per_token=1000)
     assert plan_pull(route, "b", limits) is None is not plan_pull(route, "d", limits)
+
+
+def test_a_replica_with_the_adapter_is_preferred_until_its_queue_outweighs_the_load():
+    fleet, adapter = RoutedReplicas("ab"), stand_in_adapter("sql", size_bytes=10**8)
+
+    def route():
+        chain = TokenChain(distinct_tokens(8), BLOCK)
+        return fleet.router.route(chain, 0, fleet.reports, 0, adapter)
+
+    for name, digests in (("a", ()), ("b", [adapter.digest])):
+        slots = Adapters(frozenset(digests), has_room=True)
+        fleet.reports[name] = replace(fleet.reports[name], adapters=slots)
+    chosen = []
+    for number in range(40):
+        chosen.append((found := route()).ranked[0])
+        fleet.router.place(str(number), found, chosen[-1], now=0)
+    assert chosen[:3] == ["b"] * 3
+    assert "a" in chosen

@@ -103,7 +103,7 @@ def test_a_moved_prefix_keeps_its_tenants_salt():
     assert (move.chain.namespace, move.chain.hashes) == ("A", list(leaver.kv.hashes))
 
 
-def test_a_snapshot_of_prefixes_outlives_their_eviction():
+def test_a_list_of_prefixes_outlives_their_eviction():
     prompt = distinct_tokens(128)
     replica = replica_with([prompt], blocks=10)
     prefixes = replica.kv.prefixes()

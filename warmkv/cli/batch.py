@@ -92,21 +92,24 @@ async def _run(
 ) -> _Tally:
     # Imported late, so that --help and a wrong path are answered at once.
     from warmkv.deployments.api.batch import BatchRunner
+    from warmkv.deployments.api.catalog import Catalog, Target
     from warmkv.deployments.api.jobs import ServedModel
     from warmkv.deployments.api.local_fleet import LocalFleet
     from warmkv.deployments.api.score_sharing import ScoreSharingFleet
+    from warmkv.engine.adapters.catalog import AdapterCatalog
     from warmkv.engine.frontend.async_engine import AsyncEngine
     from warmkv.engine.models.config import read_spec
     from warmkv.engine.startup import load_engine
 
     spec, tally = read_spec(settings), _Tally()
+    AdapterCatalog(settings, spec).check()
     loaded = load_engine(settings, spec)
     engine = loaded.engine
     model = ServedModel(settings, spec, lambda: engine.scheduler.limits)
-    fleet = LocalFleet(AsyncEngine(engine, model.tokenizer.grammars))
-    runner = BatchRunner(
-        model, ScoreSharingFleet(fleet) if settings.enable_prefix_caching else fleet
-    )
+    weights = loaded.weights.first_version
+    fleet = LocalFleet(AsyncEngine(engine, model.tokenizer.grammars, first_weights=weights))
+    target = Target(model, ScoreSharingFleet(fleet) if settings.enable_prefix_caching else fleet)
+    runner = BatchRunner(Catalog([target]))
     try:
         with ExitStack() as files, tqdm(total=total, unit="request") as bar:
             results, *errors = (files.enter_context(path.open("w")) for path in targets)

@@ -33,11 +33,14 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Context:    {length:,} tokens")
     print(f"Tool calls: {found['tool_format'] or 'described in the system prompt'}")
     print(f"Reasoning:  {found['reasoning_format'] or 'not in its chat template'}")
+    if state := found["state_bytes"]:
+        print(f"State:      {state / 1e6:.1f} MB for each running request, and for each snapshot")
     for device in _DEVICES:
         weights, token = found[device]["weight_bytes"], found[device]["kv_bytes_per_token"]
+        context = found[device]["context_bytes"]
         print(
             f"On a {device.upper()}:   {weights / 1e9:.2f} GB of weights, and {token / 1e3:.1f} KB "
-            f"of cache a token: {length * token / 1e9:.2f} GB for one whole context"
+            f"of cache a token: {context / 1e9:.2f} GB for one whole context"
         )
 
 
@@ -52,19 +55,22 @@ def _inspect(settings: EngineSettings) -> dict[str, Any]:
     spec = read_spec(settings)
     resolve(settings, spec, "cpu")  # which refuses sizes that the kernels do not take
     template, packing = ChatTemplate(Tokenizer(spec), settings), spec.packing
-    parameters = sizes.count_parameters(spec)
+    parameters, state = sizes.count_parameters(spec), sizes.state_bytes(spec)
+    length = settings.max_model_len or spec.context_limit
     return {
         "model": settings.model,
         "parameters": parameters.total,
         "active_parameters": parameters.active,
         "weights": f"{packing.layout}, {packing.bits} bits" if packing else spec.dtype,
-        "context": settings.max_model_len or spec.context_limit,
+        "context": length,
+        "state_bytes": state,
         "tool_format": template.tool_format.name if template.has_own_calls else None,
         "reasoning_format": template.thoughts.name if template.may_think else None,
     } | {
         device: {
             "weight_bytes": sizes.weight_bytes(spec, settings, dense_bits=dense_bits),
             "kv_bytes_per_token": sizes.kv_bytes_per_token(spec, settings, has_scales=has_scales),
+            "context_bytes": state + sizes.kv_bytes(spec, settings, length, has_scales=has_scales),
         }
         for device, (dense_bits, has_scales) in _DEVICES.items()
     }

@@ -15,15 +15,17 @@ async def drain(app: str, *, has_store: bool) -> None:
     print(f"Stopping. Running requests get {DRAIN_S:g} s to finish.", flush=True)
     with contextlib.suppress(ChannelError):  # without the controller, nothing can be waited for
         # Now, since Serve lists no replica of an application that it is deleting.
-        engines = (await ray_compat.deployment_states(app)).get(ray_compat.ENGINE)
+        states = await ray_compat.deployment_states(app)
+        states.pop(ray_compat.INGRESS, None)
+        replicas = [address for state in states.values() for address in state.replicas]
         await ray_compat.begin_deletion(app)
-        if await _is_gone_within(app, DRAIN_S) or not (has_store and engines):
+        if await _is_gone_within(app, DRAIN_S) or not (has_store and replicas):
             return
         from warmkv.engine.store.store import FLUSH_DEADLINE_S
 
         print("Writing the KV store.", flush=True)
         # A replica writes what its store lacks only once it has no requests.
-        telling = (SideChannel.tell(replica, EndRequests()) for replica in engines.replicas)
+        telling = (SideChannel.tell(replica, EndRequests()) for replica in replicas)
         await asyncio.gather(*telling, return_exceptions=True)
         await _is_gone_within(app, FLUSH_DEADLINE_S)
 

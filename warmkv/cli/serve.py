@@ -20,7 +20,9 @@ import psutil
 from warmkv.cli import vllm_flags, vllm_spellings
 from warmkv.cli.flags import add_setting_flags, given_settings
 from warmkv.cli.serve_config import ServeConfig
+from warmkv.deployments import haproxy
 from warmkv.deployments.api.keys import ApiKeys
+from warmkv.deployments.api.operators import OperatorKey
 from warmkv.deployments.readiness import POLL_S, ready_line
 from warmkv.deployments.settings import RAY_ENVIRONMENT, ServerSettings
 from warmkv.engine.errors import StartupError
@@ -28,7 +30,7 @@ from warmkv.gc_pause import collector_paused
 
 CONTROLLER_PATIENCE_S = 120.0  # loading a large model can stall the whole machine
 
-_PRIVATE_CLUSTER = {
+PRIVATE_CLUSTER = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps the node on 127.0.0.1
     "RAY_worker_niceness": "0",  # by default, any other busy process starves the replicas
@@ -66,22 +68,23 @@ def run(arguments: argparse.Namespace) -> None:
     settings = parse_settings(arguments, app.args)
     host = http.host if arguments.host is None else arguments.host
     port = http.port if arguments.port is None else arguments.port
-    ApiKeys.load(settings)  # so that a bad file is reported at once
-    _check_address(host, port)
-    for name, value in (RAY_ENVIRONMENT | _PRIVATE_CLUSTER).items():
+    OperatorKey(ApiKeys.load(settings))  # so that a bad file or key is reported at once
+    address = _check_address(host, port)
+    for name, value in (RAY_ENVIRONMENT | PRIVATE_CLUSTER).items():
         os.environ.setdefault(name, value)
 
-    print(f"Starting {settings.model}.", flush=True)
-    with _own_processes():
+    models = settings.each_model()
+    print(f"Starting {', '.join(it.model for it in models)}.", flush=True)
+    with haproxy.front(address) as front, own_processes():
         with collector_paused():
-            _start(settings, config, host, port)
-        print(ready_line(settings.model_name, host, port), flush=True)
+            names = _start(settings, config, front, port)
+        print(ready_line(", ".join(names), host, port), flush=True)
         try:
             threading.Event().wait()
         except KeyboardInterrupt:
             from warmkv.cli.drain import drain  # it imports Ray
 
-            asyncio.run(drain(app.name, has_store=settings.kv_store_dir is not None))
+            asyncio.run(drain(app.name, has_store=any(it.kv_store_dir for it in models)))
 
 
 def parse_settings(arguments: argparse.Namespace, configured: dict[str, Any]) -> ServerSettings:
@@ -90,69 +93,92 @@ def parse_settings(arguments: argparse.Namespace, configured: dict[str, Any]) ->
     return ServerSettings.parse(configured | translated | given)
 
 
-def _check_address(host: str, port: int) -> None:
+def _check_address(host: str, port: int) -> str:
+    """Returns the IP address that `host` stands for."""
     if not 0 < port < 2**16:
         raise StartupError(f"--port must be from 1 to 65535, not {port}.")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        socket.create_server((host, port), family=family).close()
+        with socket.create_server((host, port), family=family) as trial:
+            return str(trial.getsockname()[0])
     except OSError as error:
         raise StartupError(f"Cannot listen on {host} port {port}: {error.strerror}.") from error
 
 
-def _start(settings: ServerSettings, config: ServeConfig, host: str, port: int) -> None:
+def _start(
+    settings: ServerSettings, config: ServeConfig, front: haproxy.Front, port: int
+) -> list[str]:
+    """Returns the names of the models that have started."""
     import ray
     from ray import serve
 
     # huggingface_hub reads its variables as it is imported, so these wait until `run` has set them.
     from warmkv.deployments.app import assemble
-    from warmkv.deployments.imports import read_spec_without_torch
+    from warmkv.deployments.planner import read_specs
+    from warmkv.deployments.resources import is_on_gpus
 
     logging.getLogger("ray.serve").disabled = True  # in this process it only narrates
     # Reading the spec imports transformers, which takes as long as Ray's start.
     with ThreadPoolExecutor(1) as reader:
-        spec = reader.submit(read_spec_without_torch, settings)
-        ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
+        specs = reader.submit(read_specs, settings)
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+            runtime_env=front.runtime_env,
+        )
         _interrupt_on_signals()  # Ray has put in a handler of its own
-        if spec.done():
-            spec.result()
-        serve.start(http_options={"host": host, "port": port}, logging_config=config.logging_config)
+        if specs.done():
+            specs.result()
+        http = {"host": front.serve_host, "port": port}
+        serve.start(http_options=http, logging_config=config.logging_config)
     gpus = int(ray.cluster_resources().get("GPU", 0))
-    on_gpus = settings.device == "cuda" or (settings.device == "auto" and gpus)
-    if on_gpus and gpus < (needed := max(1, settings.min_replicas)):
+    fewest = [it.min_replicas for it in settings.each_model() if is_on_gpus(it, gpus)]
+    if fewest and gpus < (needed := max(1, sum(fewest))):
         raise StartupError(f"Each replica needs a GPU: {needed} wanted, {gpus} found.")
     app = config.applications[0].name
-    target = serve.RunTarget(assemble(settings, spec.result()), name=app)
+    target = serve.RunTarget(assemble(settings, specs.result()), name=app)
     serve.run_many(
         [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
     )
-    asyncio.run(_until_running(app))
+    return asyncio.run(_until_running(app))
 
 
-async def _until_running(app: str) -> None:
-    """Ends at the first failure, where Serve itself would try again and again."""
+async def _until_running(app: str) -> list[str]:
+    """Waits for each model to run or fail once, where Serve itself would try again and again."""
     from warmkv.deployments.messages import ChannelError
-    from warmkv.deployments.ray_compat import deployment_states
+    from warmkv.deployments.plan import Plan
+    from warmkv.deployments.planner import none_can_start
+    from warmkv.deployments.ray_compat import INGRESS, deployment_states, ingress_user_config
 
     answered_at = time.monotonic()
     while True:
         await asyncio.sleep(POLL_S)
         try:
-            states = (await deployment_states(app)).values()
+            states = await deployment_states(app)
+            plan = Plan.from_user_config(await ingress_user_config(app))
         except ChannelError as error:
             if time.monotonic() - answered_at > CONTROLLER_PATIENCE_S:
                 raise StartupError(str(error)) from error
             continue
         answered_at = time.monotonic()
-        for state in states:
-            if state.failure:
-                raise StartupError(state.failure)
-        if states and all(len(state.running) >= state.wanted for state in states):
-            return
+        if not (plan and INGRESS in states):
+            continue
+        if cause := states[INGRESS].failure:
+            raise StartupError(cause)
+        failures = {
+            it.name: cause for it in plan.models if (cause := states[it.deployment].failure)
+        }
+        if len(failures) == len(plan.models):
+            raise none_can_start({**plan.failures, **failures})
+        if all(it.failure or len(it.running) >= it.wanted for it in states.values()):
+            for name, cause in failures.items():
+                print(f"Model {name!r} cannot start. {cause}", flush=True)
+            return [model.name for model in plan.models if model.name not in failures]
 
 
 @contextlib.contextmanager
-def _own_processes() -> Iterator[None]:
+def own_processes() -> Iterator[None]:
     """End every process that the block started, however it is left."""
     _interrupt_on_signals()
     try:

@@ -4,11 +4,12 @@ import argparse
 import contextlib
 import http.client
 import time
+from functools import partial
 from urllib.request import urlopen
 
 from prometheus_client.parser import text_string_to_metric_families
 from rich import box
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.table import Column, Table
 from rich.text import Text
@@ -41,7 +42,10 @@ class Reading:
         return [found[label] for found, _ in self._find(name, labels)]
 
     def _find(self, name: str, labels: dict[str, str]) -> list[tuple[dict[str, str], float]]:
-        return [it for it in self._samples.get(name, []) if labels.items() <= it[0].items()]
+        samples = self._samples.get(name, [])
+        if samples and "model" not in samples[0][0]:  # from release 0.1.0, which has one model
+            labels = {label: value for label, value in labels.items() if label != "model"}
+        return [it for it in samples if labels.items() <= it[0].items()]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -92,15 +96,27 @@ def read(url: str) -> Reading:
         raise CommandError(f"Cannot read {url}: {cause}.") from error
     with contextlib.suppress(ValueError):  # not in Prometheus's format
         reading = Reading(page, at)
-        if reading.total("model_info") == 1:
+        models = reading.values_of("model", "model_info")
+        if models and len(set(models)) == len(models):
             return reading
     raise CommandError(f"{url} does not show a WarmKV server's metrics.")
 
 
 def describe(earlier: Reading, latest: Reading) -> Group:
-    (model,) = latest.values_of("model", "model_info")
+    parts: list[RenderableType] = []
+    for model in latest.values_of("model", "model_info"):
+        if parts and not isinstance(parts[-1], Table):  # which ends with an empty line
+            parts.append(Text())
+        parts += _describe_model(earlier, latest, model)
+    ingresses = latest.values_of("ingress", "ingress_up")
+    if silent := [it for it in ingresses if not latest.total("ingress_up", ingress=it)]:
+        parts.append(Text(f"Ingresses that do not answer: {one_line(', '.join(silent))}"))
+    return Group(*parts)
+
+
+def _describe_model(earlier: Reading, latest: Reading, model: str) -> list[RenderableType]:
     title = Text(one_line(model), style="bold")
-    summary = Text("\n".join(_summary(latest)))
+    summary = Text("\n".join(_summary(latest, model)))
     figures = (Column(name.replace(" ", "\n", 1), justify="right") for name in _FIGURES)
     table = Table(
         Column("Replica", no_wrap=True),
@@ -109,25 +125,24 @@ def describe(earlier: Reading, latest: Reading) -> Group:
         box=box.SIMPLE_HEAD,
         padding=0,
     )
-    for replica in latest.values_of("replica", "replica_up"):
+    for replica in latest.values_of("replica", "replica_up", model=model):
         table.add_row(one_line(replica), *_cells(earlier, latest, replica))
-    return Group(title, summary, table) if table.rows else Group(title, summary)
+    return [title, summary, table] if table.rows else [title, summary]
 
 
-def _summary(latest: Reading) -> list[str]:
+def _summary(latest: Reading, model: str) -> list[str]:
+    total = partial(latest.total, model=model)
     replicas = "unknown, since Ray Serve's controller does not answer"
     if latest.total("controller_up"):
         states = ("running", "starting", "stopping")
-        counts = (f"{latest.total('replicas', state=state):.0f} {state}" for state in states)
-        replicas = f"{', '.join(counts)}, at most {latest.total('replicas_max'):.0f}"
-    lines = [
+        counts = (f"{total('replicas', state=state):.0f} {state}" for state in states)
+        replicas = f"{', '.join(counts)}, at most {total('replicas_max'):.0f}"
+    causes = filter(None, latest.values_of("cause", "model_failed", model=model))
+    return [
         f"Replicas: {replicas}",
-        f"Requests without a first token: {latest.total('num_requests_unanswered'):.0f}",
+        f"Requests without a first token: {total('num_requests_unanswered'):.0f}",
+        *(f"Cannot start as configured: {one_line(cause)}" for cause in causes),
     ]
-    ingresses = latest.values_of("ingress", "ingress_up")
-    if silent := [it for it in ingresses if not latest.total("ingress_up", ingress=it)]:
-        lines.append(f"Ingresses that do not answer: {one_line(', '.join(silent))}")
-    return lines
 
 
 def _cells(earlier: Reading, latest: Reading, replica: str) -> list[str]:

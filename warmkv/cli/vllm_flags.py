@@ -17,6 +17,8 @@ from warmkv.engine.errors import StartupError
 _AUTOMATIC = "the formats of tool calls and reasoning follow from the chat template"
 _LOGS = "each request logs one line, without its text"
 _TEXT_ONLY = "this server loads only a checkpoint's language model"
+_SNAPSHOTS = "a recurrent state is always cached, at the places where reuse is likely"
+_FULL_STATE = "a recurrent state is always float32"
 _ONE_GPU = "a model runs on one GPU. For more GPUs, use --data-parallel-size or --max-replicas"
 
 _NO_EFFECT_SWITCHES = {
@@ -25,6 +27,7 @@ _NO_EFFECT_SWITCHES = {
     "enable-reasoning": "reasoning is always parsed",
     "enable-chunked-prefill": "long prompts are always computed in chunks",
     "enable-prompt-tokens-details": "usage always has cached_tokens",
+    "fully-sharded-loras": "a model runs on one GPU",
     "enforce-eager": "a GPU's decode steps are always CUDA graphs",
     "async-scheduling": "a GPU's steps always overlap",
     "disable-custom-all-reduce": "replicas share no computation",
@@ -43,6 +46,12 @@ _NO_EFFECT = {
     "seed": "a request's own seed decides its answer",
     "swap-space": "a preempted request is recomputed. For KV beyond the pool, see --kv-store-dir",
     "scheduling-policy": "a request's priority always counts, within its tenant",
+    "max-cpu-loras": "an adapter beyond --max-loras is read from its files again",
+    "lora-dtype": "adapters have the precision of the model",
+    "mamba-cache-mode": _SNAPSHOTS,
+    "mamba-block-size": _SNAPSHOTS,
+    "mamba-cache-dtype": _FULL_STATE,
+    "mamba-ssm-cache-dtype": _FULL_STATE,
     "max-logprobs": "the limit is always 20",
     "guided-decoding-backend": "grammars are always llguidance's",
     "structured-outputs-config": "grammars are always llguidance's",
@@ -53,6 +62,7 @@ _NO_EFFECT = {
     "limit-mm-per-prompt": _TEXT_ONLY,
     "uvicorn-log-level": _LOGS,
     "max-log-len": _LOGS,
+    "collect-detailed-traces": "every trace has the same spans",
     "allowed-methods": "an allowed origin may use every method",
     "allowed-headers": "an allowed origin may send every header",
 }
@@ -72,8 +82,6 @@ _REFUSED = {
     "hf-overrides": "copy the model's folder and edit its config.json",
     "rope-scaling": "copy the model's folder and add rope_scaling to its config.json",
     "override-generation-config": "copy the model's folder and edit its generation_config.json",
-    "enable-lora": "adapters are not supported. Merge one into its model",
-    "lora-modules": "adapters are not supported. Merge one into its model",
     "enable-expert-parallel": _ONE_GPU,
     "enable-sleep-mode": "use --min-replicas 0, which frees a GPU when it is idle",
     "kv-transfer-config": "replicas exchange KV by themselves. See also --kv-store-dir",
@@ -87,6 +95,7 @@ _TRANSLATED = (
     "data-parallel-size",
     "api-server-count",
     "download-dir",
+    "otlp-traces-endpoint",
     "speculative-config",
 )
 _FILE_NAME = re.compile(r"(?i).*(?:[/\\].*|\.(?:txt|keys?|env|cfg|conf|ini|csv|json|toml|ya?ml))")
@@ -160,6 +169,9 @@ def settings_from(arguments: argparse.Namespace, others: dict[str, Any]) -> dict
         settings |= _speculation(given["speculative-config"])
     if "download-dir" in given:
         os.environ["HF_HUB_CACHE"] = str(Path(given["download-dir"]).expanduser().absolute())
+    if "otlp-traces-endpoint" in given:
+        os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = given["otlp-traces-endpoint"]
+        os.environ.setdefault("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "grpc")  # as in vLLM
     if given.get("hf-token"):
         os.environ["HF_TOKEN"] = given["hf-token"]
     return settings

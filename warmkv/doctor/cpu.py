@@ -13,16 +13,18 @@ from warmkv.doctor.models import SMOL, RandomWeights
 from warmkv.doctor.report import Check, CheckError
 from warmkv.doctor.steps import Load
 from warmkv.engine.defaults import available_cores
+from warmkv.engine.models.spec import ModelSpec
 from warmkv.engine.scheduler.request import Update
 from warmkv.engine.scheduler.sampling_params import SamplingParams
 from warmkv.engine.settings import EngineSettings
 from warmkv.engine.startup import load_engine
-from warmkv.kernels.checks import Shapes
+from warmkv.kernels.checks import Shapes, find_in_recurrence, is_close
 from warmkv.kernels.cpu import guard
 from warmkv.kernels.cpu.arithmetic import Arithmetic, fastest
 from warmkv.kernels.cpu.backend import CpuKernels
 from warmkv.kernels.cpu.integer.blocks import INT8_PAIRS, INT16_PAIRS
 from warmkv.kernels.cpu.target import CPU_NAME
+from warmkv.kernels.dimensions import Recurrence
 from warmkv.kernels.interface import Kernels
 from warmkv.kernels.reference import ReferenceKernels
 
@@ -49,6 +51,8 @@ def kernel_checks() -> Iterator[tuple[str, Check]]:
         yield name, partial(_check, formats.PLAIN, layers=name)
     for name in formats.EXPERTS:
         yield f"{name} experts", partial(_check, formats.PLAIN, experts=name)
+    for name, shape in formats.RECURRENCES.items():
+        yield name, partial(_check_recurrence, shape)
     yield "a whole model", _check_model
 
 
@@ -61,6 +65,12 @@ def _check(
             loaded.add(formats.FORMATS[name])
     usual = torch.float16 if kernels.arithmetic is Arithmetic.FLOAT32 else INT16_PAIRS
     if fault := guard.find_fault(kernels, shapes, kv_dtype or usual, even_in_float32=True):
+        raise CheckError(fault)
+    return ""
+
+
+def _check_recurrence(shape: Recurrence) -> str:
+    if fault := find_in_recurrence(CpuKernels(2), shape, partial(is_close, tolerance=1e-5)):
         raise CheckError(fault)
     return ""
 
@@ -88,18 +98,18 @@ def _score(kernels: Kernels) -> Update:
 
 
 def speed_checks() -> Iterator[tuple[str, Check]]:
-    yield "speed", _speed
+    yield "speed", speed
 
 
-def _speed() -> str:
+def speed(spec: ModelSpec = SMOL, settings: EngineSettings | None = None) -> str:
     limits = measure_ceilings(available_cores())
-    loaded = load_engine(SETTINGS, SMOL, weights=RandomWeights(CPU))
+    loaded = load_engine(settings or SETTINGS, spec, weights=RandomWeights(CPU))
     kernels = loaded.device.kernels
     assert isinstance(kernels, CpuKernels)
     dense_bits = 16 if kernels.arithmetic is Arithmetic.FLOAT32 else 12
     return "\n".join(
         [
-            f"{SMOL.checkpoint.name} on {loaded.device.name}",
+            f"{spec.checkpoint.name} on {loaded.device.name}",
             f"It reads {limits.bytes_per_s / 1e9:.1f} GB/s, and multiplies and adds float32 at "
             f"{limits.flops_per_s / 1e9:.0f} GFLOP/s, which integers can beat.",
             *steps.table(loaded, LOADS, limits, dense_bits=dense_bits),

@@ -3,7 +3,7 @@
 import torch
 
 from warmkv.kernels.checks import Shapes
-from warmkv.kernels.interface import Heads
+from warmkv.kernels.dimensions import Heads, Recurrence
 from warmkv.kernels.weights import WeightFormat
 
 FORMATS = {
@@ -30,4 +30,16 @@ WITH_OPTIONS = Shapes(
     soft_caps=True,
     sinks=True,
     branch_norms=True,
+)
+RECURRENCES = {
+    "Gated DeltaNet": Recurrence("delta", 2, 4, 128, 128, 4),
+    "Mamba-2": Recurrence("mamba2", 1, 4, 128, 64, 4),
+}
+GEMMA_4 = Shapes(
+    *(1024, Heads(8, 2, 512), 16),
+    qk_norm=True,
+    branch_norms=True,
+    value_norm=True,
+    shares_kv=True,
+    scales=True,
 )

@@ -21,9 +21,10 @@ from warmkv.engine.scheduler.sampling_params import SamplingParams
 from warmkv.engine.settings import EngineSettings
 from warmkv.engine.startup import load_engine
 from warmkv.engine.worker import devices
-from warmkv.kernels.checks import Case, Shapes, first_fault
+from warmkv.kernels.checks import Case, Shapes, find_in_recurrence, first_fault
 from warmkv.kernels.cuda import ceilings, flash_probe, guard
 from warmkv.kernels.cuda.backend import CudaKernels
+from warmkv.kernels.dimensions import Recurrence
 
 DTYPE, OTHER_DTYPE = torch.bfloat16, torch.float16
 LOADS = [Load(1, 512), Load(64, 512), Load(1, 100, cached=8192)]
@@ -47,12 +48,15 @@ def kernel_checks() -> Iterator[tuple[str, Check]]:
         yield f"{mode}: attention, rows", partial(check, formats.PLAIN)
         yield f"{mode}: their options", partial(check, formats.WITH_OPTIONS)
         yield f"{mode}: heads of 256", partial(check, formats.LARGE_HEADS)
+        yield f"{mode}: Gemma 4", partial(check, formats.GEMMA_4)
         yield f"{mode}: int8 KV", partial(check, formats.PLAIN, kv_dtype=torch.int8)
         for name in formats.LAYERS:
             if name != "w8a8":  # which is 8-bit here
                 yield f"{mode}: {name}", partial(check, formats.PLAIN, layers=[name])
         for name in formats.EXPERTS:
             yield f"{mode}: {name} experts", partial(check, formats.PLAIN, experts=[name])
+    for name, shape in formats.RECURRENCES.items():
+        yield name, partial(_check_recurrence, shape)
     yield "exact: equal bits", _check_exactness
     yield "float16", _check_other_dtype
     yield "flash-attn", _check_flash_attn
@@ -98,6 +102,12 @@ def _check_exactness() -> str:
     if fault := guard.find_fault(kernels, formats.PLAIN):
         raise CheckError(fault)
     return "alone and in a batch"
+
+
+def _check_recurrence(shape: Recurrence) -> str:
+    if fault := find_in_recurrence(_kernels(DTYPE), shape, partial(guard.agrees, dtype=DTYPE)):
+        raise CheckError(fault)
+    return "whole and in pieces"
 
 
 def _check_other_dtype() -> str:

@@ -1,6 +1,6 @@
 """Real models' shapes, with random weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -65,8 +65,11 @@ class RandomWeights:
         self._device, self._bits, self._scale_dtype = device, bits, scale_dtype
         self._generator = torch.Generator(device).manual_seed(0)
 
-    def vector(self, name: str, size: int) -> Tensor:
-        return torch.ones(size)
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def vector(self, name: str, *shape: int) -> Tensor:
+        return torch.ones(shape)
 
     def matrix(self, outputs: dict[str, int], inputs: int, *, is_precise: bool = False) -> Weight:
         shape, device, bits = (sum(outputs.values()), inputs), self._device, self._bits
@@ -86,6 +89,9 @@ class RandomWeights:
         count, outputs, inputs = shape
         for _ in range(count):
             yield self.matrix({module: outputs}, inputs), torch.zeros(outputs) if has_bias else None
+
+    def skip(self, prefixes: Iterable[str]) -> None:
+        pass
 
     def finish(self) -> None:
         pass

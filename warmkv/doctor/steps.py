@@ -13,7 +13,7 @@ from warmkv.doctor.models import GROUP_SIZE
 from warmkv.doctor.report import CheckError
 from warmkv.engine.engine import Engine
 from warmkv.engine.kv.namespace import cache_namespace
-from warmkv.engine.models.sizes import count_parameters
+from warmkv.engine.models.sizes import count_parameters, state_bytes
 from warmkv.engine.scheduler.request import Request, Update
 from warmkv.engine.scheduler.sampling_params import SamplingParams
 from warmkv.engine.startup import LoadedEngine
@@ -146,9 +146,10 @@ def table(
         prefill_s = min(timer.prefill_s() for _ in range(3 if batch * new <= 8192 else 1))
         (step_s, context), (filtered_s, _) = timer.decode(PLAIN), timer.decode(FILTERED)
         keys = cached + new / 2  # that a new token sees, on average
-        attention = 2 * spec.layers * spec.query_heads * spec.head_size * keys
+        attention = 2 * keys * sum(it.heads.query * it.heads.size for it in spec.attentions)
         flops = 2 * batch * (new * (layers + attention) + head)
-        step_bytes = weight_bytes + context * form.block_bytes / form.block_size
+        kv_bytes = context * form.block_bytes / form.block_size
+        step_bytes = weight_bytes + kv_bytes + batch * state_bytes(spec)
         yield (
             f"{name} {prefill_s * 1e3:10.1f} {batch * new / prefill_s:8.0f} "
             f"{flops / prefill_s / ceilings.flops_per_s:8.0%} | {step_s * 1e3:9.2f} "

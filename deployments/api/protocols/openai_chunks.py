@@ -2,6 +2,7 @@
 
 import time
 from abc import abstractmethod
+from functools import cached_property
 from typing import ClassVar
 
 from warmkv.deployments.api.choice import Choice, Delta, Usage
@@ -33,9 +34,15 @@ class ChoicesWriter(Writer):
             "created": int(time.time()),
             "model": job.model,
         }
-        # Only the choice differs from chunk to chunk.
-        self._opening = f"data: {encode_json(self._head)[:-1]},"
         self._closing = ',"usage":null}\n\n' if body.stream_options.include_usage else "}\n\n"
+
+    def set_fingerprint(self, system_fingerprint: str) -> None:
+        self._head["system_fingerprint"] = system_fingerprint
+
+    @cached_property
+    def _opening(self) -> str:
+        """Only the choice differs from chunk to chunk."""
+        return f"data: {encode_json(self._head)[:-1]},"
 
     @abstractmethod
     def _content(self, choice: Choice, delta: Delta, *, is_first: bool, is_whole: bool) -> Json:

@@ -1,0 +1,39 @@
+# serve run configs/serve/several_models.yaml
+# Two models behind one port. A request's `model` chooses. On GPUs, each replica needs its own.
+
+http_options:
+  host: 127.0.0.1  # set API keys before you widen this
+  port: 8000
+
+controller_options:  # serve_config.yaml gives the reasons
+  runtime_env: &ray_environment
+    env_vars:
+      RAY_SERVE_USE_GRPC_BY_DEFAULT: "1"
+      RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD: "0"
+      RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+      RAY_SERVE_CONTROL_LOOP_INTERVAL_S: "0.5"
+      RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "2000"
+      RAY_SERVE_FREEZE_GC_ON_STARTUP: "1"
+      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "1073741824"
+      RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "0.1"
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "60"
+      RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING: "0"
+      PYTHONWARNINGS: "ignore::DeprecationWarning"
+
+logging_config:
+  enable_access_log: false
+
+applications:
+  - name: warmkv
+    import_path: warmkv.deployments.app:build
+    runtime_env: *ray_environment
+    args:
+      queue_timeout_s: 600  # a setting here is the default of every model
+      models:
+        - model: HuggingFaceTB/SmolLM2-135M-Instruct  # the first also gets requests that name none
+          served_model_name: small
+        - model: HuggingFaceTB/SmolLM2-360M-Instruct
+          served_model_name: large
+          min_replicas: 0  # it loads when it is asked for, and leaves after five idle minutes
+          downscale_delay_s: 300

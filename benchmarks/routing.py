@@ -86,7 +86,7 @@ def main() -> None:
     show(f"Route {PROMPT_TOKENS:,} tokens over {REPLICAS} replicas", decide, 1000)
     show("Hash that prompt", lambda: TokenChain(prompt, BLOCK_SIZE), 200)
     show(f"Make a report ({len(pickle.dumps(report)):,} bytes)", report_a_change, 100)
-    show("Snapshot the prefixes for a hand-off", pool.prefixes, 40)
+    show("List the prefixes for a hand-off", pool.prefixes, 40)
 
 
 if __name__ == "__main__":

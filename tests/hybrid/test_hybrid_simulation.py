@@ -9,6 +9,7 @@ from tests.support import engine_simulation
 from tests.support.engine_simulation import SimulationError, simulate
 from tests.support.hybrid_simulation import HybridEpisode
 from warmkv.engine.kv.block_pool import BlockPool
+from warmkv.engine.kv.hybrid import sliding_window
 from warmkv.engine.kv.hybrid.manager import HybridCacheManager
 from warmkv.engine.kv.hybrid.pool import HybridPool
 
@@ -48,17 +49,17 @@ def a_slot_is_not_given_back(patch):
 
 
 def a_passed_window_stays_held(patch):
-    @wrap(patch, HybridCacheManager, "_slide_window")
-    def slide(method, kv, lease, start):
-        with mock.patch.object(kv._pool, "unpin"):
-            method(kv, lease, start)
+    @wrap(patch, sliding_window, "slide")
+    def slide(method, pool, lease, start):
+        with mock.patch.object(pool, "unpin"):
+            method(pool, lease, start)
 
 
 def a_rejected_draft_loses_its_window_blocks(patch):
-    @wrap(patch, HybridCacheManager, "_cut_window")
-    def cut(method, kv, lease, stop):
-        with mock.patch.object(kv._pool, "give_back"):
-            method(kv, lease, stop)
+    @wrap(patch, sliding_window, "cut")
+    def cut(method, pool, lease, stop):
+        with mock.patch.object(pool, "give_back"):
+            method(pool, lease, stop)
 
 
 def a_second_copy_of_a_snapshot_is_lost(patch):

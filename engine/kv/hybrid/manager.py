@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 
 from warmkv.engine.kv.block import Block, Lease
 from warmkv.engine.kv.eviction import EvictionPolicy, LeastRecentlyUsed
+from warmkv.engine.kv.hybrid import sliding_window
 from warmkv.engine.kv.hybrid.audit import audit_hybrid_pool
 from warmkv.engine.kv.hybrid.chain import SnapshotChain
 from warmkv.engine.kv.hybrid.layout import HybridLayout
@@ -129,7 +130,7 @@ class HybridCacheManager(KVCacheManager):
         if hit:
             self._rank_found(lease, {pool.resumable(matched[: min(it, hit)]) for it in wanted})
         lease.block_ids += pool.take_ids(blocks - hit)
-        self._extend_window(lease, stop)
+        sliding_window.extend(pool, lease, stop)
         self._missed_tokens += (len(matched) - hit) * size
         return lease
 
@@ -152,7 +153,7 @@ class HybridCacheManager(KVCacheManager):
         if self.available < is_longer + self.layout.window_tables:
             return False
         lease.block_ids += self._pool.take_ids(is_longer)
-        self._extend_window(lease, lease.window_stop + 1)
+        sliding_window.extend(self._pool, lease, lease.window_stop + 1)
         return True
 
     def next_pause(self, lease: Lease, start: int) -> int:
@@ -169,7 +170,7 @@ class HybridCacheManager(KVCacheManager):
     def reach(self, lease: Lease, start: int, stop: int, keep_available: int) -> int:
         assert isinstance(lease, HybridLease)
         stop = min(stop, self.next_pause(lease, start))
-        self._extend_window(lease, -(-stop // self.block_size), keep_available)
+        sliding_window.extend(self._pool, lease, -(-stop // self.block_size), keep_available)
         return min(stop, lease.writable * self.block_size)
 
     def begin_step(self, plan: Iterable[Span]) -> None:
@@ -186,11 +187,11 @@ class HybridCacheManager(KVCacheManager):
         super().commit(lease, written_tokens)
         if isinstance(lease, HybridLease):
             lease.written = written_tokens // self.block_size
-            self._attach_windows(lease)
+            sliding_window.share(self._pool, lease)
             self._keep_points(lease)
-            self._slide_window(lease, self.layout.window_start(lease.written))
+            sliding_window.slide(self._pool, lease, self.layout.window_start(lease.written))
             span = self.layout.window + self.layout.lookahead
-            self._extend_window(lease, lease.window_start + span)
+            sliding_window.extend(self._pool, lease, lease.window_start + span)
 
     def next_to_commit(self, lease: Lease) -> NextBlock | None:
         """Or a block that is cached already, if `lease` is about to add its snapshot."""
@@ -209,7 +210,7 @@ class HybridCacheManager(KVCacheManager):
 
     def trim(self, lease: Lease, blocks: int = 0, *, discard: bool = False) -> None:
         if isinstance(lease, HybridLease) and blocks:
-            self._cut_window(lease, blocks)
+            sliding_window.cut(self._pool, lease, blocks)
         elif isinstance(lease, HybridLease):
             self._end(lease, discard=discard)
         super().trim(lease, blocks, discard=discard)
@@ -277,7 +278,7 @@ class HybridCacheManager(KVCacheManager):
             pool.give_back(pool.end_loan(lease))
             lease.saved_at = lease.written
             return
-        self._slide_window(lease, lease.window_stop)
+        sliding_window.slide(pool, lease, lease.window_stop)
         lease.window_start, lease.window_stop = layout.window_start(boundary), boundary
         loan, window_blocks = pool.end_loan(lease), layout.snapshot_blocks(boundary) - layout.state
         lease.window_ids = loan[:window_blocks]
@@ -368,7 +369,7 @@ class HybridCacheManager(KVCacheManager):
         pool = self._pool
         if not discard:
             self._keep_latest(lease)
-        self._slide_window(lease, lease.window_stop)
+        sliding_window.slide(pool, lease, lease.window_stop)
         pool.give_back(pool.end_loan(lease))
         if discard:  # it may have added a bad attachment to a block that others build on
             for block in map(pool.blocks.__getitem__, lease.block_ids[: lease.shared]):
@@ -381,39 +382,3 @@ class HybridCacheManager(KVCacheManager):
         if lease.slot is not None:
             self._free_slots.append(lease.slot)
             lease.slot = None
-
-    def _attach_windows(self, lease: HybridLease) -> None:
-        pool, tables = self._pool, self.layout.window_tables
-        while tables and (position := lease.window_start + len(lease.windows)) < lease.shared:
-            own = slice(len(lease.windows) * tables, (len(lease.windows) + 1) * tables)
-            block = pool.blocks[lease.block_ids[position]]
-            lease.windows.append(part := pool.attach(pool.windows, block, lease.window_ids[own]))
-            lease.window_ids[own] = part.block_ids
-
-    def _extend_window(self, lease: HybridLease, stop: int, keep_available: int = 0) -> None:
-        """As far towards `stop` as there is room."""
-        stop, tables = min(stop, len(lease.block_ids)), self.layout.window_tables
-        if not tables:
-            lease.window_stop = len(lease.block_ids)
-        elif (
-            more := min(stop - lease.window_stop, (self.available - keep_available) // tables)
-        ) > 0:
-            lease.window_ids += self._pool.take_ids(more * tables)
-            lease.window_stop += more
-
-    def _slide_window(self, lease: HybridLease, start: int) -> None:
-        """Let go of the positions before `start`."""
-        pool, tables, passed = self._pool, self.layout.window_tables, start - lease.window_start
-        shared = min(passed, len(lease.windows))
-        for _ in range(shared):
-            pool.unpin(lease.windows.popleft())
-        pool.give_back(lease.window_ids[shared * tables : passed * tables])
-        del lease.window_ids[: passed * tables]
-        lease.window_start = start
-
-    def _cut_window(self, lease: HybridLease, stop: int) -> None:
-        """Let go of the positions from `stop` on, which are unwritten."""
-        lease.window_stop = min(lease.window_stop, stop)
-        kept = (lease.window_stop - lease.window_start) * self.layout.window_tables
-        self._pool.give_back(lease.window_ids[kept:])
-        del lease.window_ids[kept:]

@@ -195,17 +195,21 @@ async def last_deployed_at(app: str) -> float:
 
 async def build_again(app: str, more_args: Mapping[str, Any]) -> None:
     """Deploy the cluster's config once more, under the same time, unless Serve is building it."""
-    details = await _ask(lambda it: it.get_serve_instance_details)
-    ours = details["applications"].get(app, {})
-    configs = await _ask(lambda it: it.get_app_configs)
-    if ours.get("deployments") and app in configs:
-        configs[app].args = configs[app].args | more_args
-        config = ServeDeploySchema(
-            applications=list(configs.values()),
-            target_capacity=details["target_capacity"],
-            config_id=details["applied_config_id"],
-        )
-        await _ask(lambda it: it.apply_config, config, ours["last_deployed_time_s"])
+
+    # One call on the controller's loop, or it could undo a deploy that came in between.
+    def reapply(controller: Any) -> None:
+        details, configs = controller.get_serve_instance_details(), controller.get_app_configs()
+        ours = details["applications"].get(app, {})
+        if ours.get("deployments") and app in configs:
+            configs[app].args = configs[app].args | more_args
+            config = ServeDeploySchema(
+                applications=list(configs.values()),
+                target_capacity=details["target_capacity"],
+                config_id=details["applied_config_id"],
+            )
+            controller.apply_config(config, ours["last_deployed_time_s"])
+
+    await _ask(lambda it: it.__ray_call__, reapply)
 
 
 async def begin_deletion(app: str) -> None:

@@ -27,6 +27,7 @@ class Profile(NamedTuple):
     max_model_len: int
     kv_bytes_per_token: int
     layout: HybridLayout | None = None
+    max_lora_rank: int = 0  # 0 without room for adapters
 
 
 class Call(NamedTuple):

@@ -48,7 +48,8 @@ class ModelFleet:
         self.swaps = FleetSwaps(
             record, channel, self._find_successor, lambda: self.placer.profiles, self._all_replicas
         )
-        self._may_call = asyncio.Event()
+        self._is_asleep = False  # whether no replica of any version runs
+        self._updated = asyncio.Event()
 
     def follow(self, plan: ModelPlan, scores: ScoreCache) -> None:
         """Take up a plan of the same model version."""
@@ -60,12 +61,9 @@ class ModelFleet:
         self, replicas: Mapping[str, tuple[Profile, Report | None]], *, has_other_replicas: bool
     ) -> None:
         self.placer.update(replicas)
-        # Serve routes a few calls at a time, so those that no replica fits would hold up the other
-        # version's. Where no replica runs at all, it takes a call to wake one.
-        if replicas or not has_other_replicas:
-            self._may_call.set()
-        else:
-            self._may_call.clear()
+        self._is_asleep = not (replicas or has_other_replicas)
+        self._updated.set()  # wakes those that wait now
+        self._updated.clear()
 
     def retire(self) -> None:
         self.dispatcher.retire()
@@ -104,7 +102,10 @@ class ModelFleet:
         return all(answer is True for answer in answers) and not has_unreached_store
 
     async def _generate(self, attempt: Attempt) -> Exception | None:
-        await self._may_call.wait()
+        # Serve routes a few calls at a time, so those that no replica fits would hold up the
+        # others. Where no replica runs at all, it takes a call to wake one.
+        while not (self._is_asleep or self.placer.fitting(attempt.request)):
+            await self._updated.wait()
         response = self._engine.remote(attempt)
         try:
             failure: Exception | None = await response

@@ -102,7 +102,11 @@ class Replica:
         )
         copier = BlockCopier(self.engine.loop, loaded.cache, scheduler.kv.layout)
         self.profile = Profile(
-            fingerprint, scheduler.limits.max_model_len, copier.bytes_per_token, copier.layout
+            fingerprint,
+            scheduler.limits.max_model_len,
+            copier.bytes_per_token,
+            copier.layout,
+            settings.max_lora_rank if settings.has_adapters else 0,
         )
         self.channel = channel = SideChannel()
         name = replica_name(channel.address)

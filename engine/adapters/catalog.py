@@ -117,7 +117,7 @@ class AdapterCatalog:
                 logger.warning("Adapter %r in %r cannot be served. %s", name, str(folder), error)
             return str(error)
         source = entry.source if entry.commit else str(folder)
-        return Adapter(name, files.digest, len(files.data), source, entry.commit)
+        return Adapter(name, files.digest, len(files.data), source, entry.commit, files.rank)
 
 
 def _locate(name: str, entry: _Entry) -> tuple[Path, str | None]:

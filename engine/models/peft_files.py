@@ -62,6 +62,10 @@ class PeftAdapter:
     data: bytes
     modules: list[tuple[Module, _Pair | None]]
 
+    @property
+    def rank(self) -> int:
+        return max(pair.a.shape[0] for _, pair in self.modules if pair)
+
     def factors(self) -> Iterator[tuple[Floats, Floats] | None]:
         """For each of the model's modules A, and B with the scale in it."""
         for module, pair in self.modules:

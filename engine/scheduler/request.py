@@ -42,6 +42,7 @@ class Adapter(NamedTuple):
     size_bytes: int
     source: str  # a folder, or with `commit` a repository on the hub; never a client's text
     commit: str | None = None
+    rank: int = 0  # the greatest of any module
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -25,7 +25,7 @@ from warmkv.deployments.ray_compat import (
 )
 from warmkv.deployments.replica.deployment import Replica
 from warmkv.deployments.resources import keeps_ingresses_on_head
-from warmkv.deployments.rollout import Rollout, plan_rollouts, with_lifetimes
+from warmkv.deployments.rollout import Rollout, plan_rollouts, with_lifetimes, with_outgoing
 from warmkv.deployments.settings import INGRESS_DRAIN_S, REPLICA_IN_PLACE, ServerSettings
 from warmkv.deployments.versions import ingress_version
 from warmkv.engine.errors import StartupError
@@ -67,7 +67,7 @@ def assemble(
     earlier = Plan.from_user_config(before[INGRESS].user_config) if INGRESS in before else None
     probe = functools.cache(lambda: flash_attn_fault(nodes))
     plan = make_plan(settings, specs, [node["Resources"] for node in nodes], probe, earlier)
-    plan = with_lifetimes(plan, before)
+    plan = with_outgoing(with_lifetimes(plan, before), earlier, before)
     rollouts, engines = plan_rollouts(plan, before, free_resources()), []
     for model, rollout in zip(plan.models, rollouts, strict=True):
         engine = _engine(model, rollout, replica)

@@ -33,6 +33,8 @@ class Plan:
     models: tuple[ModelPlan, ...]
     # By model name, why it cannot be served as configured. It may go on under an earlier plan.
     failures: Mapping[str, str] = field(default_factory=dict)
+    # Earlier model versions that still had replicas, for an ingress that starts before they leave.
+    outgoing: tuple[ModelPlan, ...] = ()
 
     def to_user_config(self) -> dict[str, str]:
         """Serve passes only JSON to a running replica."""

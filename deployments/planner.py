@@ -27,8 +27,8 @@ Specs = Mapping[str, ModelSpec | StartupError]  # by model name
 def read_specs(settings: ServerSettings, *, tries_text: bool = False) -> Specs:
     """Raises only if no model can be read.
 
-    An ingress would find a faulty tokenizer or template too late to save the old replicas.
-    With `tries_text`, those are loaded here too.
+    An ingress would find a faulty tokenizer, template or generation config too late to save the
+    old replicas. With `tries_text`, those are loaded here too.
     """
     specs: dict[str, ModelSpec | StartupError] = {}
     for model in settings.each_model():
@@ -37,8 +37,8 @@ def read_specs(settings: ServerSettings, *, tries_text: bool = False) -> Specs:
             AdapterCatalog(model, spec).check()
             if tries_text:
                 _try_text(model, spec)
-        except StartupError as error:
-            specs[model.model_name] = error
+        except Exception as error:
+            specs[model.model_name] = as_startup_error(error)
     if not any(isinstance(spec, ModelSpec) for spec in specs.values()):
         raise none_can_start({name: str(error) for name, error in specs.items()})
     return specs
@@ -74,6 +74,14 @@ def make_plan(
     return Plan(settings=settings, models=tuple(models), failures=failures)
 
 
+def as_startup_error(error: Exception) -> StartupError:
+    """Libraries raise almost anything for a model's files, and that must stop no other model."""
+    if isinstance(error, StartupError):
+        return error
+    logger.error("A model could not be read.", exc_info=error)
+    return StartupError(f"{type(error).__name__}: {' '.join(str(error).split())}")
+
+
 def none_can_start(causes: Mapping[str, str]) -> StartupError:
     named = (f"{name}: {cause}" for name, cause in causes.items())
     return StartupError(" ".join(named if len(causes) > 1 else causes.values()))
@@ -82,8 +90,10 @@ def none_can_start(causes: Mapping[str, str]) -> StartupError:
 def _try_text(settings: ServerSettings, spec: ModelSpec) -> None:
     with without_torch():
         from warmkv.engine.frontend.chat_template import ChatTemplate
+        from warmkv.engine.frontend.requests import sampling_defaults
         from warmkv.engine.frontend.tokenizer import Tokenizer
 
+    sampling_defaults(spec)
     ChatTemplate(Tokenizer(spec), settings)
 
 
@@ -91,7 +101,7 @@ def _plan_model(
     deployment: str, spec: ModelSpec, settings: ServerSettings, reservation: dict[str, float]
 ) -> ModelPlan:
     model_version = versions.model_version(settings, spec)
-    engine_version = versions.engine_version(settings, model_version)
+    engine_version = versions.engine_version(settings, spec, model_version)
     return ModelPlan(
         deployment=deployment,
         settings=settings,

@@ -71,6 +71,7 @@ class Deployed:
     surge_percent: int
     running: int
     has_failed: bool
+    model_versions: frozenset[str] = frozenset()  # of the running replicas
 
 
 class _VersionedConfig(DeploymentConfig):
@@ -178,6 +179,7 @@ def deployed_before(args: Mapping[str, Any] | None) -> dict[str, Deployed]:
             info.deployment_config.max_surge_percent,
             len(running.get(key, ())),
             bool(start_failure(DeploymentStatusInfo.FromString(status or b"").message)),
+            frozenset(it.replica_metadata.get("model_version", "") for it in running.get(key, ())),
         )
         for (key, info), status in zip(infos.items(), statuses, strict=True)
     }

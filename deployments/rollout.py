@@ -29,6 +29,18 @@ def with_lifetimes(plan: Plan, before: Mapping[str, Deployed]) -> Plan:
     return replace(plan, models=tuple(replace(it, lifetime=lifetime(it)) for it in plan.models))
 
 
+def with_outgoing(plan: Plan, earlier: Plan | None, before: Mapping[str, Deployed]) -> Plan:
+    known = (*earlier.outgoing, *earlier.models) if earlier else ()
+    latest = {(it.deployment, it.model_version): it for it in known}
+    outgoing = (
+        latest[model.deployment, version]
+        for model in plan.models
+        for version in sorted(before.get(model.deployment, _NOTHING).model_versions)
+        if version != model.model_version and (model.deployment, version) in latest
+    )
+    return replace(plan, outgoing=tuple(outgoing))
+
+
 def plan_rollouts(
     plan: Plan, before: Mapping[str, Deployed], free: Sequence[Node]
 ) -> list[Rollout]:

@@ -4,7 +4,7 @@ import functools
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 
 from xxhash import xxh3_64
@@ -12,9 +12,9 @@ from xxhash import xxh3_64
 from warmkv.deployments.api.settings import ApiSettings
 from warmkv.deployments.settings import IN_PLACE, SERVER_WIDE, ServerSettings
 from warmkv.engine.models.spec import ModelSpec
+from warmkv.engine.paths import expanded
 
 _ROOT = Path(__file__).parents[1]
-_MODEL_FILES = ("*.safetensors", "*.json", "*.jinja", "tokenizer.model", "merges.txt")
 
 
 @functools.cache
@@ -26,29 +26,32 @@ def code_version() -> str:
 
 def model_version(settings: ServerSettings, spec: ModelSpec) -> str:
     """The weights, the meaning of token ids, and the way in which prefixes are hashed."""
-    models = filter(None, (spec, spec.draft))
-    folders = (Path(it.checkpoint.name) for it in models if it.checkpoint.revision is None)
-    files = (file for it in folders for pattern in _MODEL_FILES for file in it.glob(pattern))
-    return _digest(asdict(spec), _stamps(files), settings.quantization, settings.block_size)
+    return _digest(_identity(spec), settings.quantization, settings.block_size)
 
 
-def engine_version(settings: ServerSettings, model_version: str) -> str:
+def engine_version(settings: ServerSettings, spec: ModelSpec, model_version: str) -> str:
     fixed = {k: v for k, v in asdict(settings).items() if k not in IN_PLACE | SERVER_WIDE}
-    return _digest(code_version(), model_version, fixed, settings.has_adapters)
+    draft = spec.draft and _identity(spec.draft)
+    return _digest(code_version(), model_version, draft, fixed, settings.has_adapters)
 
 
 def api_version(settings: ServerSettings, engine_version: str) -> str:
     """What turns a request into token ids, and checks it."""
     names = {declared.name for declared in fields(ApiSettings)} - SERVER_WIDE
     read = {name: getattr(settings, name) for name in names}
-    template = os.path.expanduser(settings.chat_template or "")  # noqa: PTH111 - it may be no path
-    stamps = _stamps([Path(template)])
+    stamps = _stamps([expanded(settings.chat_template or "")])  # it may be no path
     return _digest(engine_version, read, settings.max_streams_per_request, stamps)
 
 
 def ingress_version(settings: ServerSettings) -> str:
     fixed = {name: getattr(settings, name) for name in SERVER_WIDE - IN_PLACE}
     return _digest(code_version(), fixed)
+
+
+def _identity(spec: ModelSpec) -> object:
+    """Without its draft model, which changes no answer."""
+    files = () if spec.checkpoint.revision else spec.checkpoint.files()
+    return asdict(replace(spec, draft=None)), _stamps(files)
 
 
 def _stamps(files: Iterable[Path]) -> dict[str, tuple[int, int]]:

@@ -6,7 +6,8 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import TypeVar
+from typing import Generic, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 from starlette.requests import ClientDisconnect, Request
 
@@ -14,6 +15,7 @@ from warmkv.deployments.api import schemas
 from warmkv.deployments.api.catalog import Catalog, Target
 from warmkv.deployments.api.errors import ApiError
 from warmkv.deployments.api.gate import ClientLeftError, outcome_of
+from warmkv.deployments.api.outcome import Outcome
 from warmkv.engine.errors import OverloadedError, RequestError
 from warmkv.engine.frontend.tenant_threads import TenantThreads
 
@@ -26,16 +28,24 @@ SLOWEST_BYTES_PER_S = 8 * 1024
 STALLED_S = 1.0  # a body that is silent for this long may lose its place
 # Short bodies have threads of their own: on a server without keys, all clients are one tenant.
 SHORT_BODY_BYTES = 16 * 1024
+ADAPTERS_READ_AT_ONCE = 4  # for one tenant
 MAX_GZIP_MEMBERS = 256  # each costs a copy of the rest of the body
 _COMPRESSED = ("gzip", "x-gzip", "deflate")
 _GZIP_MAGIC = b"\x1f\x8b"
 _JSON_OBJECT = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
 
 
+class _ForAdapter(NamedTuple, Generic[B]):
+    name: str
+    body: B
+
+
 class BodyReader:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._short_bodies, self._long_bodies = TenantThreads(), TenantThreads()
+        self._adapters = TenantThreads(ADAPTERS_READ_AT_ONCE)
+        self._resolving = WeakValueDictionary[str, asyncio.Lock]()  # by name
         # These go by tenant.
         self._unprocessed: Counter[str] = Counter()
         self._preparing: Counter[str] = Counter()  # those that are read, and bound for a queue
@@ -64,12 +74,16 @@ class BodyReader:
         tenant = outcome.tenant
         encoding = request.headers.get("content-encoding", "identity").strip().lower()
 
-        def work(text: bytearray) -> T:
-            body = schemas.validate(kind, _decode(text, encoding))
-            target = self._catalog.resolve(body.model, outcome)
+        def finish(target: Target, body: B) -> T:
             if queues and (refusal := target.fleet.refusal(tenant, ahead=0)):
                 raise refusal
             return use(target, body)
+
+        def work(text: bytearray) -> T | _ForAdapter[B]:
+            body = schemas.validate(kind, _decode(text, encoding))
+            if body.model and self._catalog.may_be_adapter(body.model):
+                return _ForAdapter(body.model, body)
+            return finish(self._catalog.resolve(body.model, outcome), body)
 
         async with self.place(tenant):
             text = outcome.body = outcome.body or await self._read(request, tenant)
@@ -79,13 +93,22 @@ class BodyReader:
             threads = self._short_bodies if is_short else self._long_bodies
             self._preparing[tenant] += queues
             try:
-                return await threads.run(tenant, work, text)
+                result = await threads.run(tenant, work, text)
+                if not isinstance(result, _ForAdapter):
+                    return result
+                target = await self._resolve_adapter(result.name, outcome)
+                return await threads.run(tenant, finish, target, result.body)
             finally:
                 self._preparing[tenant] -= queues
 
     async def run(self, tenant: str, work: Callable[[], T]) -> T:
         """Work that may be long, although its body was not."""
         return await self._long_bodies.run(tenant, work)
+
+    async def _resolve_adapter(self, name: str, outcome: Outcome) -> Target:
+        """Reading its files may take seconds, in which all its requests use only one thread."""
+        async with self._resolving.setdefault(name, asyncio.Lock()):
+            return await self._adapters.run(outcome.tenant, self._catalog.resolve, name, outcome)
 
     def _refuse_if_all_are_full(self, tenant: str) -> None:
         """Only parsing would tell which model the request is for."""

@@ -62,6 +62,11 @@ class Catalog:
         names = self.names
         return {name: target for name, target in found.items() if name not in names}
 
+    def may_be_adapter(self, name: str) -> bool:
+        """If so, resolving it may read or download files."""
+        has_adapters = any(it.model.adapters.is_configured for it in self.targets)
+        return has_adapters and not any(name in it.model.names for it in self.targets)
+
     def forget_texts(self, tenant: str) -> None:
         for target in self.targets:
             target.model.tokenizer.cache.forget(tenant)

@@ -8,13 +8,13 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import regex
 
 from warmkv.deployments.api.settings import API_KEYS_VARIABLE, PLAIN_KEYS_VARIABLE, ApiSettings
 from warmkv.engine.errors import StartupError
+from warmkv.engine.paths import expanded
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ def _digest(key: str) -> bytes:
 
 def _read(name: str) -> _File:
     try:
-        return _File(name, Path(name).expanduser().read_text("utf-8-sig"))
+        return _File(name, expanded(name).read_text("utf-8-sig"))
     except OSError as error:
         return _File(name, fault=f"api_keys_file cannot be read: {error.strerror}.")
     except UnicodeError:

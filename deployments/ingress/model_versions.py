@@ -11,6 +11,7 @@ from warmkv.deployments.plan import ModelPlan
 from warmkv.deployments.ray_compat import start_router
 from warmkv.deployments.routing.report import Report
 from warmkv.deployments.side_channel import SideChannel
+from warmkv.deployments.versions import model_version
 from warmkv.engine.frontend.score_cache import ScoreCache
 
 if TYPE_CHECKING:
@@ -79,6 +80,16 @@ class ModelVersions:
                 self._versions[plan.model_version] = Version(fleet, target)
         finally:
             self._planned = plan.model_version
+            self.update(self._replicas)
+            self._on_change()
+
+    async def adopt(self, plan: ModelPlan) -> None:
+        """Use the replicas of an `unknown` version, which an earlier plan describes."""
+        # A folder that has been overwritten may no longer have those replicas' tokenizer.
+        if await asyncio.to_thread(model_version, plan.settings, plan.spec) == plan.model_version:
+            fleet = ModelFleet(plan, self._engine, self._channel)
+            target = await asyncio.to_thread(_load_target, plan, fleet, fleet.scores)
+            self._versions[plan.model_version] = Version(fleet, target)
             self.update(self._replicas)
             self._on_change()
 

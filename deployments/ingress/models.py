@@ -13,7 +13,7 @@ from warmkv.deployments.ingress.model_versions import ModelVersions
 from warmkv.deployments.ingress.watchdog import TICK_S
 from warmkv.deployments.messages import ChannelError
 from warmkv.deployments.plan import ModelPlan, Plan
-from warmkv.deployments.planner import none_can_start
+from warmkv.deployments.planner import as_startup_error, none_can_start
 from warmkv.deployments.ray_compat import ingress_user_config
 from warmkv.deployments.side_channel import SideChannel
 from warmkv.engine.errors import StartupError
@@ -69,9 +69,10 @@ class Models:
             self.deployments[name] = ModelVersions(self._app, name, self._channel, self._publish)
         try:
             await self.deployments[name].follow(model)
-        except StartupError as error:
-            logger.error("Model %r cannot start as configured. %s", model.name, error)
-            return str(error)
+        except Exception as error:
+            cause = str(as_startup_error(error))
+            logger.error("Model %r cannot start as configured. %s", model.name, cause)
+            return cause
         return None
 
     def _publish(self) -> None:
@@ -88,8 +89,16 @@ class Models:
         self.catalog.targets, self.catalog.failures = targets, failures
         unknown = {version for it in self.deployments.values() for version in it.unknown}
         if unknown - self._looked_up:
+            self._start(self._adopt_outgoing())
             self._start(self._look_up_plan())
         self._looked_up = unknown
+
+    async def _adopt_outgoing(self) -> None:
+        async with self._following:
+            for model in self.plan.outgoing:
+                if model.model_version in (versions := self.deployments[model.deployment]).unknown:
+                    with contextlib.suppress(StartupError):  # its files are gone
+                        await versions.adopt(model)
 
     async def _look_up_plan(self) -> None:
         """Serve tells nothing to an ingress that is being replaced, whose requests still wait."""

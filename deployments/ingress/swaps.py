@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 REPLICA_TIMEOUT_S = 3600.0  # a replica may have to download the weights
 DEPARTURE_POLL_S = 0.5
+MAX_ASKS = 40  # a poll apart, they outlast the time in which Serve finds a replica dead
 
 
 class FleetSwaps:
@@ -82,6 +83,11 @@ class FleetSwaps:
                 "The swap is recorded, but every replica was lost before it had the new weights. "
                 "Their replacements will load them."
             )
+        if silent := serving.intersection(self._serving()) - followed.keys():
+            raise UnavailableError(
+                f"The swap is recorded, but {len(silent)} of the replicas have not confirmed it. "
+                "Swap again."
+            )
         if any(it.version != version for it in followed.values()):
             raise SwapConflictError("A later swap has replaced these weights already.")
         return Swapped(version, len(followed), sum(it.ended_choices for it in followed.values()))
@@ -113,10 +119,7 @@ class FleetSwaps:
 
     async def _ask_all(self, question: Question[Answer]) -> dict[str, Answer]:
         """The answers of the replicas that neither fail nor leave meanwhile."""
-        asked = {
-            asyncio.create_task(self._channel.ask(it, question, timeout_s=REPLICA_TIMEOUT_S)): it
-            for it in self._serving()
-        }
+        asked = {asyncio.create_task(self._ask(it, question)): it for it in self._serving()}
         try:
             while awaited := [
                 t for t, it in asked.items() if it in self._serving() and not t.done()
@@ -126,3 +129,12 @@ class FleetSwaps:
         finally:
             for task in asked:
                 task.cancel()
+
+    async def _ask(self, address: str, question: Question[Answer]) -> Answer:
+        """A replica may fail to answer and yet live on, with the old weights."""
+        async with asyncio.timeout(REPLICA_TIMEOUT_S):
+            for _ in range(MAX_ASKS):
+                with contextlib.suppress(ChannelError):
+                    return await self._channel.ask(address, question, timeout_s=REPLICA_TIMEOUT_S)
+                await asyncio.sleep(DEPARTURE_POLL_S)
+        raise ChannelError("It does not answer.")

@@ -17,6 +17,7 @@ from warmkv.engine.models.checkpoint import Checkpoint
 from warmkv.engine.models.peft_config import CONFIG
 from warmkv.engine.models.peft_files import FILES, PeftReader
 from warmkv.engine.models.spec import ModelSpec
+from warmkv.engine.paths import expanded
 from warmkv.engine.scheduler.request import Adapter
 from warmkv.engine.settings import EngineSettings, is_adapter_name
 
@@ -68,29 +69,35 @@ class AdapterCatalog:
                 raise StartupError(f"{error} {error.__cause__ or ''}".strip()) from error
 
     def names(self) -> list[str]:
-        return list(self._named | self._list())
+        listed = self._list(self._scan())
+        return list(self._named | {k: it for k, it in listed.items() if _is_adapter(it.source)})
 
     def find(self, name: str) -> Adapter | None:
         """None for an unknown name, and `RequestError` for an adapter that cannot be served."""
         entry = self._named.get(name) or self._listed.get(name)
+        if entry is None and name in (paths := self._scan()):
+            entry = self._list(paths).get(name)
         if entry is None or (entry.is_folder and not _is_adapter(entry.source)):
-            entry = self._list().get(name)
-        return self._current(name, entry) if entry else None
+            return None
+        return self._current(name, entry)
 
     def at(self, name: str, source: str) -> Adapter:
         """For `LLM`, whose caller may name any folder."""
         return self._current(name, self._given.setdefault(source, _Entry(source)))
 
-    def _list(self) -> dict[str, _Entry]:
+    def _scan(self) -> dict[str, str]:
+        """Paths by name. It looks into no entry, since every unknown name comes here."""
+        if self._folder:
+            with contextlib.suppress(OSError), os.scandir(self._folder) as entries:
+                return {it.name: it.path for it in islice(entries, MAX_LISTED)}
+        return {}
+
+    def _list(self, paths: dict[str, str]) -> dict[str, _Entry]:
         with self._listing:
-            paths: dict[str, str] = {}
-            if self._folder:
-                with contextlib.suppress(OSError), os.scandir(self._folder) as entries:
-                    paths = {it.name: it.path for it in islice(entries, MAX_LISTED)}
             self._listed = listed = {
                 name: self._listed.get(name) or _Entry(path, is_folder=True)
                 for name, path in sorted(paths.items())
-                if is_adapter_name(name) and not name.startswith(".") and _is_adapter(path)
+                if is_adapter_name(name) and not name.startswith(".")
             }
         return listed
 
@@ -98,13 +105,14 @@ class AdapterCatalog:
         with entry.lock:  # so a burst reads the files once
             if entry.folder is None:
                 entry.folder, entry.commit = _locate(name, entry)
-            stamp, now = _stamp(entry.folder), time.time()
-            is_due = entry.read_again_at is not None and now >= entry.read_again_at
+            stamp = _stamp(entry.folder)
+            is_due = entry.read_again_at is not None and time.time() >= entry.read_again_at
             if stamp != entry.stamp or is_due:
                 entry.found = self._read(name, entry, entry.folder)
                 # A refusal may be a passing fault of the disk, and is tried again too.
                 is_settled = is_due and stamp == entry.stamp and isinstance(entry.found, Adapter)
-                entry.stamp, entry.read_again_at = stamp, None if is_settled else now + SETTLING_S
+                entry.stamp = stamp
+                entry.read_again_at = None if is_settled else time.time() + SETTLING_S
             if isinstance(entry.found, str):
                 raise RequestError(f"Adapter {name!r} cannot be served. {entry.found}", "model")
             return entry.found._replace(name=name)
@@ -112,6 +120,7 @@ class AdapterCatalog:
     def _read(self, name: str, entry: _Entry, folder: Path) -> Adapter | str:
         try:
             files = self._reader.read(folder)
+            files.check_values()
         except AdapterError as error:
             if str(error) != entry.found:
                 logger.warning("Adapter %r in %r cannot be served. %s", name, str(folder), error)
@@ -133,7 +142,7 @@ def _locate(name: str, entry: _Entry) -> tuple[Path, str | None]:
 
 def _absolute(path: str) -> Path:
     """Links stay, so that a link which is pointed elsewhere is followed."""
-    return Path(path).expanduser().absolute()
+    return expanded(path).absolute()
 
 
 def _is_adapter(folder: str) -> bool:

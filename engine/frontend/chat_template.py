@@ -8,7 +8,6 @@ import json
 from array import array
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -25,6 +24,7 @@ from warmkv.engine.frontend.reply_formats import (
     recognize,
 )
 from warmkv.engine.frontend.tokenizer import Tokenizer
+from warmkv.engine.paths import expanded
 from warmkv.engine.settings import EngineSettings
 
 Message = Mapping[str, Any]
@@ -59,7 +59,12 @@ class ChatTemplate:
             raise StartupError(f"default_chat_template_kwargs must not set {min(taken)!r}.")
         source = ""
         if self._pretrained.chat_template:
-            source = self._pretrained.get_chat_template(tools=[_PROBE_TOOL])
+            try:
+                source = self._pretrained.get_chat_template(tools=[_PROBE_TOOL])
+            except ValueError as error:
+                raise StartupError(
+                    "None of the model's chat templates is named 'default'. Set chat_template."
+                ) from error
         self._knows_developer = "'developer'" in source or '"developer"' in source
         self._controls = tokenizer.control_spellings(source)
         self._escapes = not settings.control_tokens_in_messages
@@ -260,7 +265,7 @@ def _read_template(setting: str) -> str:
     if "{{" in setting or "{%" in setting:
         return setting
     try:
-        return Path(setting).expanduser().read_text("utf-8-sig")
+        return expanded(setting).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise StartupError(
             f"chat_template is neither Jinja nor a readable UTF-8 file: {error}"

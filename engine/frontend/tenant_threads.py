@@ -12,9 +12,9 @@ THREADS_PER_TENANT = 2
 
 
 class TenantThreads:
-    def __init__(self) -> None:
+    def __init__(self, each: int = THREADS_PER_TENANT) -> None:
         self._pools: dict[str, ThreadPoolExecutor]  # by tenant
-        self._pools = defaultdict(lambda: ThreadPoolExecutor(THREADS_PER_TENANT))
+        self._pools = defaultdict(lambda: ThreadPoolExecutor(each))
 
     async def run(self, tenant: str, work: Callable[..., T], *arguments: object) -> T:
         return await asyncio.wrap_future(self._pools[tenant].submit(work, *arguments))

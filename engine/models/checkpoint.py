@@ -19,6 +19,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from xxhash import xxh3_128
 
 from warmkv.engine.errors import StartupError
+from warmkv.engine.paths import expanded
 
 _WEIGHTS = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
@@ -52,12 +53,14 @@ class Checkpoint:
     revision: str | None
 
     @classmethod
-    def find(cls, name: str, revision: str | None = None) -> "Checkpoint":
-        path = Path(name).expanduser()
+    def find(cls, name: str, revision: str | None = None, *, latest: bool = False) -> "Checkpoint":
+        """A branch stays at the commit of a whole copy on disk, unless the `latest` is wanted."""
+        path = expanded(name)
         if path.is_file():
             raise StartupError(f"Model {name!r} is a file. Name the folder that has config.json.")
         if not path.is_dir():
-            return cls(name, cls(name, revision).folder().name)
+            named = cls(name, revision)
+            return cls(name, (named.download(_DESCRIPTION) if latest else named.folder()).name)
         if revision is not None:
             raise StartupError(f"Model {name!r} is a folder, so it has no revision {revision!r}.")
         return cls(str(path.resolve()), None)
@@ -83,6 +86,12 @@ class Checkpoint:
                 else f"Model {self.name!r} lacks the shard {missing[0]!r} of its {_SHARD_INDEX}."
             )
         return [folder / name for name in names]
+
+    def files(self) -> list[Path]:
+        """All that a model in a folder is read from, and nothing else that lies there."""
+        folder = self.folder()
+        described = (file for pattern in _DESCRIPTION for file in folder.glob(pattern))
+        return [*described, *(folder / name for name in _weight_names(folder))]
 
     def download(self, names: Iterable[str]) -> Path:
         """The folder with the local copies of some of a hub repository's files."""

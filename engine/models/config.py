@@ -67,7 +67,7 @@ def find_successor(
 ) -> Checkpoint:
     """A checkpoint whose weights may be swapped in for those of `spec`, to judge by its config."""
     try:
-        found = _read(Checkpoint.find(name, revision), max_length)
+        found = _read(Checkpoint.find(name, revision, latest=True), max_length)
     except (StartupError, OSError) as error:
         raise SwapError(str(error)) from error
     # The end tokens stay, like the tokenizer. The dtype matters only if it shows in the layout.

@@ -66,6 +66,10 @@ class PeftAdapter:
     def rank(self) -> int:
         return max(pair.a.shape[0] for _, pair in self.modules if pair)
 
+    def check_values(self) -> None:
+        for _ in self.factors():
+            pass
+
     def factors(self) -> Iterator[tuple[Floats, Floats] | None]:
         """For each of the model's modules A, and B with the scale in it."""
         for module, pair in self.modules:

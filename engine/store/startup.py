@@ -1,10 +1,10 @@
 """Opens the store of a loaded engine."""
 
 import logging
-from pathlib import Path
 
 from warmkv.engine.kv.fingerprint import Fingerprint
 from warmkv.engine.kv.manager import KVCacheManager
+from warmkv.engine.paths import expanded
 from warmkv.engine.settings import EngineSettings
 from warmkv.engine.store.disk import DiskStore
 from warmkv.engine.store.keeper import StoreLimits
@@ -19,7 +19,7 @@ def open_store(
 ) -> DiskStore:
     assert settings.kv_store_dir
     assert settings.kv_store_gb
-    root, cache = Path(settings.kv_store_dir).expanduser().absolute(), runner.cache
+    root, cache = expanded(settings.kv_store_dir).absolute(), runner.cache
     limits = StoreLimits(
         quota_bytes=int(settings.kv_store_gb * 1e9),
         bytes_per_day=settings.kv_store_gb_per_day * 1e9,

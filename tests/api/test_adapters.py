@@ -1,12 +1,15 @@
 """Adapters as a client names them."""
 
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from transformers import AutoModelForCausalLM
 
 from tests.support.adapters import save_adapter
-from tests.support.api import user
+from tests.support.api import DEADLINE_S, user
+from warmkv.engine.models.peft_files import PeftReader
 
 
 @pytest.fixture
@@ -48,6 +51,25 @@ def test_a_folder_is_served_from_when_it_appears_until_it_goes(api):
     assert str(api.live) not in body["error"]["message"]
     shutil.rmtree(new)
     assert (ask(api, "new")[0], len(listed())) == (404, 2)
+
+
+def test_an_adapter_that_is_slow_to_read_holds_up_only_its_own_requests(api, monkeypatch):
+    def read_late(reader, folder):
+        if folder.name == "slow":
+            is_reading.set()
+            assert may_end.wait(DEADLINE_S)
+        return read(reader, folder)
+
+    read, is_reading, may_end = PeftReader.read, threading.Event(), threading.Event()
+    monkeypatch.setattr(PeftReader, "read", read_late)
+    shutil.copytree(api.named, api.live / "slow")
+    with ThreadPoolExecutor(8) as pool:
+        slow = [pool.submit(ask, api, "slow") for _ in range(8)]
+        assert is_reading.wait(DEADLINE_S)
+        assert [ask(api, name)[0] for name in ("team/tiny", "team/sql") * 4] == [200] * 8
+        assert not any(it.done() for it in slow)
+        may_end.set()
+    assert [it.result()[0] for it in slow] == [200] * 8
 
 
 def test_a_clients_model_is_never_a_path(api):

@@ -1,7 +1,9 @@
 """An ingress's models behind the real API, with the test as Serve and as the replicas."""
 
 import asyncio
+import os
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -25,7 +27,7 @@ from warmkv.deployments.ray_compat import DeploymentState
 from warmkv.deployments.settings import ServerSettings
 from warmkv.engine.scheduler.request import Update
 
-PROFILE = Profile(SimpleNamespace(), max_model_len=1024, kv_bytes_per_token=1000)
+PROFILE = Profile(SimpleNamespace(), max_model_len=1024, kv_bytes_per_token=1000, max_lora_rank=8)
 
 
 class Server:
@@ -51,9 +53,9 @@ class Server:
         app = build_api(self.plan.settings, self.models.catalog, self.metrics.record)
         self.client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
 
-    def start(self, name, replica):
-        """A replica of the latest plan."""
-        model = next(it for it in self.plan.models if it.name == name)
+    def start(self, name, replica, model=None):
+        """A replica, by default of the latest plan."""
+        model = model or next(it for it in self.plan.models if it.name == name)
         running = self.replicas.setdefault(model.deployment, {})
         running[replica] = RunningEngine(model.model_version, PROFILE, None)
         self.models.deployments[model.deployment].update(dict(running))
@@ -193,6 +195,25 @@ async def test_the_old_model_serves_until_the_new_one_has_as_many_replicas(serve
     server.stop("old-1")
     assert [await server.ask("a") for _ in range(3)] == ["new"] * 3
     assert [len(it.prompt) == 1 for it in server.answered] == [False] * 2 + [True] * 3
+
+
+@pytest.mark.parametrize("is_overwritten", [False, True])
+async def test_an_ingress_that_starts_during_a_change_uses_the_old_replicas_if_it_can_read_for_them(
+    server, old, new, tmp_path, monkeypatch, is_overwritten
+):
+    monkeypatch.setattr("warmkv.deployments.ingress.models.ingress_user_config", mock.AsyncMock())
+    old = old | {"model": str(shutil.copytree(old["model"], tmp_path / "old"))}
+    (earlier,) = plan_of(old, **read_specs(ServerSettings.parse(old))).models
+    if is_overwritten:
+        os.utime(tmp_path / "old" / "tokenizer.json", (1, 1))
+    await server.deploy(**new, queue_timeout_s=0.01)
+    await server.models._follow(replace(server.plan, outgoing=(earlier,)))
+    watching = set(server.models._tasks)
+    server.start("a", "old", earlier)
+    await asyncio.gather(*server.models._tasks - watching)
+    assert await server.ask("a") == (
+        "503 No replica was ready in 0.01 s." if is_overwritten else "old"
+    )
 
 
 async def test_a_request_that_waited_for_the_old_model_is_read_anew_for_the_new(server, old, new):

@@ -12,7 +12,7 @@ from warmkv.deployments import resources
 from warmkv.deployments.plan import Plan
 from warmkv.deployments.planner import read_specs
 from warmkv.deployments.ray_compat import Deployed
-from warmkv.deployments.rollout import plan_rollouts
+from warmkv.deployments.rollout import plan_rollouts, with_outgoing
 from warmkv.deployments.settings import IN_PLACE, SERVER_WIDE, ServerSettings
 from warmkv.deployments.versions import ingress_version
 from warmkv.engine.errors import StartupError
@@ -109,8 +109,11 @@ def test_a_broken_model_is_left_out_or_goes_on_as_before_and_the_others_do_not_n
 def test_a_faulty_tokenizer_template_or_adapter_is_found_before_any_replica_is_replaced(tmp_path):
     good = save_chat_model(tmp_path / "good")
     (shutil.copytree(good, tmp_path / "cut") / "tokenizer.json").write_text('{"model":')
+    (shutil.copytree(good, tmp_path / "hot") / "generation_config.json").write_text('{"top_p":2}')
     entries = {
         "good": {},
+        "top_p": {"model": str(tmp_path / "hot")},
+        "~no-such-user": {"model": "~no-such-user/model"},
         "tokenizer": {"model": str(tmp_path / "cut")},
         "template": {"chat_template": "{% if %}"},
         "lora_dir": {"lora_dir": str(tmp_path / "none")},
@@ -119,6 +122,21 @@ def test_a_faulty_tokenizer_template_or_adapter_is_found_before_any_replica_is_r
     specs = read_specs(ServerSettings(models=models), tries_text=True)
     assert specs.pop("good").checkpoint.name == str(good)
     assert [name for name, error in specs.items() if name in str(error)] == list(entries)[1:]
+
+
+def test_an_error_that_nobody_foresaw_stops_only_its_own_model(monkeypatch):
+    def read(settings):
+        return {"a": SPEC}[settings.model]
+
+    monkeypatch.setattr("warmkv.deployments.planner.read_spec_without_torch", read)
+    specs = read_specs(ServerSettings(models=[A, B]))
+    assert (specs["a"], str(specs["b"])) == (SPEC, "KeyError: 'b'")
+
+
+def test_a_draft_model_replaces_the_replicas_but_keeps_the_version_that_swaps_go_by():
+    plain, drafted = (plan_of(A, a=replace(SPEC, draft=it)).models[0] for it in (None, SPEC))
+    assert plain.model_version == drafted.model_version
+    assert plain.engine_version != drafted.engine_version
 
 
 @pytest.mark.parametrize(
@@ -153,7 +171,8 @@ def test_saving_over_the_weights_or_the_template_counts_but_a_log_beside_them_do
         return plan_of(A | {"chat_template": str(tmp_path / "chat.txt")}, a=spec).models[0]
 
     first = after_saving("model.safetensors", 1)
-    assert after_saving("train.log", 2) == first
+    for other in ("train.log", "trainer_state.json", "optimizer.safetensors"):
+        assert after_saving(other, 2) == first
     templated = after_saving("chat.txt", 3)
     assert templated.api_version != first.api_version
     assert templated.engine_version == first.engine_version
@@ -165,6 +184,19 @@ def test_a_plan_reaches_only_the_code_that_wrote_it():
     assert Plan.from_user_config(plan.to_user_config()) == plan
     assert Plan.from_user_config(plan.to_user_config() | {"code": "other"}) is None
     assert Plan.from_user_config(None) is None  # as release 0.1.0 left it
+
+
+def test_a_plan_keeps_each_earlier_version_for_as_long_as_it_has_replicas():
+    def deploy(earlier, quantization, *running):
+        versions = frozenset(it.models[0].model_version for it in running)
+        before = {"Engine": Deployed("", None, 0, 0, len(running), False, versions)}
+        return with_outgoing(plan_of(A | quantization, earlier=earlier), earlier, before)
+
+    first = deploy(None, {})
+    failed = deploy(first, {"quantization": "int8"}, first)
+    mended = deploy(failed, {"block_size": 32}, first)
+    assert failed.outgoing == mended.outgoing == first.models
+    assert deploy(mended, {"block_size": 32}, mended).outgoing == ()
 
 
 def rollout(plan, free, **old):

@@ -304,14 +304,31 @@ def test_a_replica_that_is_lost_meanwhile_holds_up_no_swap(api, folders, monkeyp
     assert api.swap(folders[1])[1]["replicas"] == 1
 
 
-def test_a_swap_that_no_replica_survives_is_no_success(api, folders):
-    async def die(_):
-        raise ChannelError("It is gone.")
+@pytest.mark.parametrize(
+    ("failures", "status", "text"),
+    [
+        ({"b": 1}, 200, "'replicas': 2"),
+        ({"b": swaps.MAX_ASKS}, 503, "1 of the replicas have not confirmed"),
+        ({"a": swaps.MAX_ASKS, "b": swaps.MAX_ASKS}, 503, "every replica was lost"),
+    ],
+)
+def test_a_swap_is_a_success_only_once_every_running_replica_has_it(
+    api, folders, monkeypatch, failures, status, text
+):
+    async def fail_at_first(follow, errors, question):
+        if error := next(errors, None):
+            raise error
+        return await follow(question)
 
-    for replica in api.fleet.replicas.values():
-        replica.handlers[FollowSwap] = die
-    status, body = api.swap(folders[1])
-    assert (status, "is recorded" in body["error"]["message"]) == (503, True)
+    monkeypatch.setattr(swaps, "DEPARTURE_POLL_S", 0.001)
+    for name, count in failures.items():
+        handlers, errors = (
+            api.fleet.replicas[name].handlers,
+            itertools.repeat(ChannelError(), count),
+        )
+        handlers[FollowSwap] = partial(fail_at_first, handlers[FollowSwap], errors)
+    answer = api.swap(folders[1])
+    assert (answer[0], text in str(answer[1])) == (status, True)
     assert api.fleet.recorded
 
 

@@ -158,11 +158,12 @@ def test_an_adapter_that_changes_or_has_a_nan_fails_only_its_own_request(driver,
     save_adapter(tmp_path, llama[1], seed=1)
     overwritten = adapter_in(tmp_path, llama[0])
     edit_adapter_tensors(tmp_path, lambda it: it[min(it)].fill_(float("nan")))
-    adapters = [overwritten, adapter_in(tmp_path, llama[0]), None]
-    requests = [driver.add(PROMPT, adapter=it, max_tokens=1) for it in adapters]
+    with pytest.raises(RequestError, match="NaN"):
+        adapter_in(tmp_path, llama[0])
+    requests = [driver.add(PROMPT, adapter=it, max_tokens=1) for it in (overwritten, None)]
     driver.drain()
-    changed, not_finite, base = (driver.updates[it.id][-1].error for it in requests)
-    assert ("have changed" in changed, "NaN" in not_finite, base) == (True, True, None)
+    changed, base = (driver.updates[it.id][-1].error for it in requests)
+    assert ("have changed" in changed, base) == (True, None)
 
 
 def test_the_cache_of_an_llm_goes_by_an_adapters_content(tmp_path):

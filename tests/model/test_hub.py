@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from tests.support.logits import load_decoder, open_weights
 from tests.support.models import save_tiny_model
 from warmkv.engine.errors import StartupError
-from warmkv.engine.models.config import read_spec
+from warmkv.engine.models.config import find_successor, read_spec
 from warmkv.engine.settings import EngineSettings
 
 COMMIT = "c0" * 20
@@ -132,6 +132,13 @@ def test_a_model_on_disk_starts_silently_with_no_request(hub, capfd, revision):
     load_decoder("acme/open", revision=revision)
     assert hub.requests == []
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_swap_takes_the_latest_commit_of_a_branch_that_is_on_disk(hub, monkeypatch):
+    spec, _ = open_weights("acme/open")
+    monkeypatch.setitem(globals(), "COMMIT", pushed := "d1" * 20)
+    assert read_spec(EngineSettings(model="acme/open")).checkpoint.revision != pushed
+    assert find_successor(spec, "acme/open", "main", None).revision == pushed
 
 
 def test_an_interrupted_download_fetches_only_the_shards_that_it_lacks(hub, tmp_path):

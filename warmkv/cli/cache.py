@@ -15,6 +15,7 @@ from rich.text import Text
 from warmkv.cli.main import CommandError
 from warmkv.engine.errors import StartupError
 from warmkv.engine.models.checkpoint import read_json
+from warmkv.engine.paths import expanded
 from warmkv.engine.store import folder
 
 
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    root = arguments.dir.expanduser()
+    root = expanded(arguments.dir)
     try:
         models = sorted(folder.model_folders(root))
         usages = [_visit(it, arguments.tenant, clear=arguments.clear) for it in models]

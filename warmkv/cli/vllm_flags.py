@@ -13,6 +13,7 @@ from typing import Any
 from warmkv.cli.vllm_spellings import is_model, notice
 from warmkv.deployments.api.settings import API_KEYS_VARIABLE, PLAIN_KEYS_VARIABLE
 from warmkv.engine.errors import StartupError
+from warmkv.engine.paths import expanded
 
 _AUTOMATIC = "the formats of tool calls and reasoning follow from the chat template"
 _LOGS = "each request logs one line, without its text"
@@ -168,7 +169,7 @@ def settings_from(arguments: argparse.Namespace, others: dict[str, Any]) -> dict
     if "speculative-config" in given:
         settings |= _speculation(given["speculative-config"])
     if "download-dir" in given:
-        os.environ["HF_HUB_CACHE"] = str(Path(given["download-dir"]).expanduser().absolute())
+        os.environ["HF_HUB_CACHE"] = str(expanded(given["download-dir"]).absolute())
     if "otlp-traces-endpoint" in given:
         os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = given["otlp-traces-endpoint"]
         os.environ.setdefault("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "grpc")  # as in vLLM

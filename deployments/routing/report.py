@@ -160,6 +160,8 @@ def measure_load(scheduler: Scheduler, rates: Rates) -> tuple[Load, Set[int]]:
                 blocks -= 1
             start = blocks * block_size
             kv_tokens += length - start
+            if kv.layout:
+                kv_tokens += kv.layout.window_blocks(-(-length // block_size)) * block_size
         if length - start > 1:
             prefill_s += rates.prefill_s(start, length)
             if kv.caching:

@@ -36,8 +36,7 @@ class SnapshotLoader(Loader[KV]):
 
     def _begin(self, sequence: Sequence, start: int) -> _SnapshotLoad[KV]:
         chain, index = sequence.chain, self._catalog.index
-        hashes, reusable = chain.hashes, max(sequence.reusable_blocks, start)
-        stored = bisect_left(hashes, True, start, reusable, key=lambda it: it not in index)
+        hashes, stored = chain.hashes, self._stored(sequence, start)
         ends = (at for at in range(stored, start, -1) if last_hash(hashes[at - 1]) in index)
         if boundary := next(ends, 0):
             chain = self._kv.snapshot_chain(chain, boundary)
@@ -46,7 +45,19 @@ class SnapshotLoader(Loader[KV]):
                 return _SnapshotLoad(chain, start, stop, start=start, boundary=boundary)
         return _SnapshotLoad(chain, start, start, start=start, boundary=start)
 
+    def _stored(self, sequence: Sequence, start: int) -> int:
+        """How far the store has its KV, with a snapshot or without."""
+        index, stop = self._catalog.index, max(sequence.reusable_blocks, start)
+        return bisect_left(sequence.chain.hashes, True, start, stop, key=lambda it: it not in index)
+
     def _fill(self, sequence: Sequence) -> Loaded:
+        loaded = self._advance(sequence)
+        if loaded.is_done:
+            assert sequence.lease
+            self._kv.note_stored(sequence.lease, self._stored(sequence, loaded.blocks))
+        return loaded
+
+    def _advance(self, sequence: Sequence) -> Loaded:
         lease, start = sequence.lease, sequence.computed // self._kv.block_size
         assert lease
         load = self.loads.get(sequence)

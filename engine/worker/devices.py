@@ -83,6 +83,9 @@ class Device(ABC):
     def refresh(self, tensor: Tensor, array: Array, region: Region) -> None:  # noqa: B027
         """Bring part of `tensor`, which is `upload(array)`, up to date."""
 
+    def refresh_columns(self, tensor: Tensor, array: Array, columns: Array) -> None:  # noqa: B027
+        """The same for scattered `columns` of a matrix."""
+
     def download(self, tensor: Tensor) -> Tensor:
         """A tensor on the host, which may be read once a later `fence` has been passed."""
         return tensor
@@ -239,6 +242,9 @@ class Gpu(Device):
 
     def refresh(self, tensor: Tensor, array: Array, region: Region) -> None:
         tensor[region].copy_(self.upload(array[region]))
+
+    def refresh_columns(self, tensor: Tensor, array: Array, columns: Array) -> None:
+        tensor.index_copy_(1, self.upload(columns), self.upload(array[:, columns]))
 
     def download(self, tensor: Tensor) -> Tensor:
         return tensor.to("cpu", non_blocking=True)  # torch takes a pinned buffer for this

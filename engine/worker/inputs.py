@@ -143,12 +143,12 @@ class StepInputs:
             query_starts[row + 1] = len(positions)
             block_tables[:, row, 0] = self._spare_blocks
         if len(block_tables) > 1:
-            _load_windows(block_tables[1:], plan)
+            self._load_windows(plan, sequences)
         per_token[:, : len(positions)] = token_ids, positions, sequence_ids
 
         self._device.refresh(self._per_token, per_token, (slice(3), slice(len(positions))))
         self._device.refresh(self._query_starts, query_starts, (slice(sequences + 1),))
-        used = slice(None), slice(sequences), slice(blocks)
+        used = slice(1), slice(sequences), slice(blocks)
         self._device.refresh(self._block_tables, block_tables, used)
         for number, attention in enumerate(self._plans):
             if attention:
@@ -183,10 +183,16 @@ class StepInputs:
             attention = self._plans[min(number, 1)]
             yield Table(block_table, attention.plan if attention else None)
 
-
-def _load_windows(tables: Indices, plan: list[Chunk]) -> None:
-    for row, chunk in enumerate(plan):
-        lease = chunk.lease
-        assert isinstance(lease, HybridLease)
-        held = np.array(lease.window_ids).reshape(-1, len(tables))
-        tables[:, row, lease.window_start : lease.window_stop] = held.T
+    def _load_windows(self, plan: list[Chunk], sequences: int) -> None:
+        """Only a few entries of a long sequence's row are in its window, and only they are sent."""
+        tables = self._arrays[2][1:]
+        count, _, width = tables.shape
+        entries = [np.arange(len(plan), sequences, dtype=np.int64) * width]  # the padding's
+        for row, chunk in enumerate(plan):
+            lease = chunk.lease
+            assert isinstance(lease, HybridLease)
+            held = np.array(lease.window_ids).reshape(-1, count)
+            tables[:, row, lease.window_start : lease.window_stop] = held.T
+            entries.append(np.arange(lease.window_start, lease.window_stop) + row * width)
+        tensor, array = self._block_tables[1:].view(count, -1), tables.reshape(count, -1)
+        self._device.refresh_columns(tensor, array, np.concatenate(entries))

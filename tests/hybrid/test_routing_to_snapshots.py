@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tests.support.engines import make_request
 from tests.support.replicas import BLOCK, ReportingReplica, RoutedReplicas
 from tests.support.stand_in import distinct_tokens
 from tests.support.stand_in_store import StandInStore
@@ -52,6 +53,15 @@ def test_a_summary_of_a_sample_still_has_every_snapshot():
     assert [summary.match(chain.hashes[:it]) for it in (0, 1234, 1235, 5000)] == [0, 0, 1235, 1235]
 
 
+def test_a_waiting_request_counts_with_the_windows_that_it_will_hold():
+    windowed = HybridLayout.of(BLOCK, window_tables=5, window_tokens=64, state_blocks=0)
+    replica = ReportingReplica(layout=windowed)
+    replica.add(make_request(distinct_tokens(160), max_tokens=9))
+    waiting = replica.reporter.report().load.kv_tokens
+    replica.engine.scheduler.schedule()
+    assert waiting == replica.reporter.report().load.kv_tokens == 6 * 160
+
+
 def test_a_stores_summary_counts_only_whole_snapshots():
     replica, prompt = ReportingReplica(layout=LAYOUT), distinct_tokens(600)
     store, hashes = StandInStore(replica.engine, 1000), TokenChain(prompt, BLOCK).hashes
@@ -84,7 +94,7 @@ def test_metrics_show_snapshots_and_the_tokens_that_lacked_one():
     replica.serve(prompt[:400] + distinct_tokens(50))
     metrics = EngineMetrics(replica.engine.scheduler).collect()
     assert {it.name: it.value for m in metrics for it in m.samples if "snapshot" in it.name} == {
-        "warmkv_kv_snapshots": 3,
+        "warmkv_kv_snapshots": 4,  # two prompts' ends, where they part, and just before
         "warmkv_kv_skipped_snapshots_total": 0,
         "warmkv_kv_snapshot_missed_tokens_total": 400,
     }

@@ -5,6 +5,7 @@ import pytest
 from tests.support.drafts import Oracle, accepted, speculate
 from tests.support.engines import make_request
 from tests.support.stand_in import StandInDriver, distinct_tokens, expected_answer
+from tests.support.stand_in_store import StandInStore
 from warmkv.engine.kv.hybrid.layout import HybridLayout
 from warmkv.engine.kv.token_chain import TokenChain
 
@@ -97,6 +98,34 @@ def test_a_system_prompt_is_computed_at_most_twice(layout, overlaps, at_once):
     driver.finish(*requests)
     assert [driver.cached_tokens(it) for it in requests[2:]] == [992] * 18
     assert driver.runner.computed_tokens <= 2 * 992 + 20 * (8 + 70 + 2)
+
+
+@either
+@overlapped_or_not
+@pytest.mark.parametrize("at_once", [False, True])
+def test_also_if_its_first_two_questions_begin_alike_across_a_boundary(layout, overlaps, at_once):
+    driver, system, requests = start(layout, overlaps=overlaps), distinct_tokens(1006), []
+    for opening in [distinct_tokens(3)] * 2 + [[]] * 4:
+        requests.append(driver.add(system + opening + distinct_tokens(70), max_tokens=2))
+        if not at_once:
+            driver.drain()
+            drop_spare_windows(driver)
+    driver.finish(*requests)
+    assert [driver.cached_tokens(it) for it in requests[2:]] == [992] * 4
+
+
+@either
+def test_a_document_that_leaves_the_pool_between_questions_is_computed_twice(layout):
+    driver, document, hits = start(layout), distinct_tokens(1000), []
+    store = StandInStore(driver.engine, 1000)
+    for _ in range(4):
+        request = driver.add(document + distinct_tokens(60), max_tokens=2)
+        while driver.engine.has_work:
+            driver.step()
+            store.settle()
+        hits.append(driver.cached_tokens(request))
+        assert driver.kv.forget(lambda namespace: True)
+    assert hits == [0, 0, 992, 992]
 
 
 @either

@@ -7,6 +7,7 @@ LEAST_GAIN_TOKENS = 32  # a snapshot this close to the one before is not worth i
 LEAST_INTERVAL_TOKENS = 2048
 INTERVAL_SNAPSHOTS = 2  # the KV between two regular snapshots is at least this many times as large
 LOOKAHEAD_TOKENS = 512
+LONG_GAINS = 8  # a shared prefix that gains this many times the least is worth a second snapshot
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,21 +45,31 @@ class HybridLayout:
 
     def sequence_blocks(self, blocks: int) -> int:
         """All that a sequence of so many blocks of tokens needs in order to advance."""
-        return blocks + min(blocks, self.window + self.lookahead) * self.window_tables
+        return blocks + self.window_blocks(blocks)
+
+    def window_blocks(self, blocks: int) -> int:
+        """The window tables' share of that."""
+        return min(blocks, self.window + self.lookahead) * self.window_tables
 
     def longest_sequence(self, pool_blocks: int) -> int:
         """The inverse of `sequence_blocks`."""
         past_window = pool_blocks - (self.window + self.lookahead) * self.window_tables
         return max(past_window, pool_blocks // (1 + self.window_tables))
 
-    def snapshot_points(self, start: int, stop: int, likely: Iterable[int]) -> list[int]:
+    def snapshot_points(
+        self, start: int, stop: int, likely: Iterable[int], parting: int = 0
+    ) -> list[int]:
         """The boundaries for snapshots of a sequence that computes from `start` past `stop`.
 
-        Others are `likely` to go on from some. Of two that are close, the first serves both.
+        Others are `likely` to go on from some, and from that where it is `parting` from earlier
+        prompts. Of two that are close, the first serves both.
         """
         regular = range(start - start % self.interval + self.interval, stop, self.interval)
         points = [start]
-        for point in sorted({*likely, *regular, stop}):
+        for point in sorted({*likely, *regular, parting, stop}):
             if points[-1] + self.least_gain <= point <= stop:
                 points.append(point)
+        # Two prompts may share a few tokens more than the rest will, such as "What is".
+        if parting in points and start + LONG_GAINS * self.least_gain <= parting < stop:
+            points = sorted({*points, parting - 1})
         return points[1:]

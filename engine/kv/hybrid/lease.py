@@ -39,6 +39,7 @@ class HybridLease(Lease):
 
     written: int = 0  # the last boundary whose KV is written
     matched: int = 0  # how far the index had its KV at admission, with a snapshot or without
+    stored: int = 0  # the same for the store, if that is further
     points: list[int] = field(default_factory=list)  # where it has yet to leave a snapshot, rising
     kept: list[int] = field(default_factory=list)  # where it has left or found one
 

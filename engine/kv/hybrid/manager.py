@@ -117,7 +117,7 @@ class HybridCacheManager(KVCacheManager):
             saved_at=hit,
             written=hit,
             matched=len(matched),
-            points=layout.snapshot_points(hit, last, wanted) if self.caching else [],
+            points=layout.snapshot_points(hit, last, wanted, len(matched)) if self.caching else [],
         )
         for block in matched[:hit]:
             pool.hold(block)
@@ -290,6 +290,14 @@ class HybridCacheManager(KVCacheManager):
         lease.points = [boundary, *later]
         self.commit(lease, lease.advanced)
 
+    def note_stored(self, lease: Lease, boundary: int) -> None:
+        """The store has its KV up to `boundary`, so there it parts from earlier prompts."""
+        assert isinstance(lease, HybridLease)
+        start, points = lease.advanced // self.block_size, lease.points
+        if points and boundary > max(start, lease.matched):
+            lease.stored = boundary
+            lease.points = self.layout.snapshot_points(start, points[-1], points, boundary)
+
     def audit(self, running: Iterable[Lease], window: range | None = None) -> None:
         slots = range(self._slots.count if self._slots else 0)
         audit_hybrid_pool(self._pool, running, self.transfers, slots, self._free_slots, window)
@@ -347,7 +355,7 @@ class HybridCacheManager(KVCacheManager):
         passed = min(lease.written, lease.saved_at) if self.layout.state else lease.written
         while lease.points and lease.points[0] <= passed:
             self._keep(lease, point := lease.points.pop(0))
-            if point == lease.matched:  # prompts part here, so it is shared from the start
+            if point in (lease.matched, lease.stored):  # prompts part here, so it is shared
                 self._pool.count_uses(lease.chain.hashes[point - 1], HOT_USES)
 
     def _keep_latest(self, lease: HybridLease) -> None:

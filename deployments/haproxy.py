@@ -62,9 +62,12 @@ def adapt_serve() -> None:
     serves.haproxy_metrics_auth_required = lambda: True  # or HAProxy opens two more public ports
     serves.start_metrics_wsgi_server = partial(serves.start_metrics_wsgi_server, addr=LOOPBACK)
     # A new HAProxy listens before it knows of any ingress. Clients try a 503 again, but no 404.
-    serves.HAPROXY_CONFIG_TEMPLATE = re.sub(
+    template = re.sub(
         "http-request return status 404 .*", _NOT_READY, serves.HAPROXY_CONFIG_TEMPLATE
     )
+    # HAProxy waits a second before a retry if at most one server is up. So a request that finds an
+    # ingress dead goes straight to another, and leaves it to a prompt check to mark that one down.
+    serves.HAPROXY_CONFIG_TEMPLATE = template.replace("on-error mark-down", "on-error fastinter")
 
 
 def _environment(folder: str) -> dict[str, str]:
@@ -89,7 +92,7 @@ def _environment(folder: str) -> dict[str, str]:
         # HAProxy restarts whenever an ingress joins or leaves. The old process keeps its streams.
         "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": str(int(INGRESS_DRAIN_S)),
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1",
-        # The first refused connection shows that an ingress is dead. If it was the last one,
+        # The first refused connection has an ingress checked. If the last one is dead,
         # requests wait for the next in Serve's own proxy.
         "RAY_SERVE_HAPROXY_OBSERVE_ERROR_LIMIT": "1",
     }

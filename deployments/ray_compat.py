@@ -18,14 +18,14 @@ from ray import serve
 from ray._private.state import available_resources_per_node
 from ray.exceptions import RayError
 from ray.experimental import internal_kv
-from ray.serve._private.common import DeploymentID
+from ray.serve._private.common import DeploymentID, ReplicaQueueLengthInfo
 from ray.serve._private.config import DeploymentConfig
 from ray.serve.generated.serve_pb2 import (  # type: ignore[attr-defined]
     DeploymentStatusInfo,
     StatusOverview,
 )
 from ray.serve.handle import DeploymentHandle
-from ray.serve.request_router import ReplicaID
+from ray.serve.request_router import PendingRequest, ReplicaID, RunningReplica
 from ray.serve.schema import ServeDeploySchema
 
 from warmkv.deployments.haproxy import PUBLIC_HOST
@@ -80,6 +80,23 @@ class _VersionedConfig(DeploymentConfig):
             super().__setattr__(name, value)
 
 
+class UnaryReplica(RunningReplica):
+    """Takes a call without Serve's handshake, which is for replicas that may be full.
+
+    The handshake makes each call a Ray generator. That costs more messages, and as one ends, Ray
+    blocks the replica's event loop until the caller answers, even a caller that is dead or frozen.
+    """
+
+    def try_send_request(self, pr: PendingRequest, with_rejection: bool) -> Any:
+        result: Any = super().try_send_request(pr, with_rejection=False)
+        result.get_rejection_response = _accept
+        return result
+
+
+async def _accept() -> ReplicaQueueLengthInfo:
+    return ReplicaQueueLengthInfo(accepted=True, num_ongoing_requests=0)
+
+
 def pin_version(deployment: serve.Deployment, version: str) -> None:
     """Serve replaces the replicas when this changes. Its own choice is a hash of all `args`."""
     fields: dict[str, Any] = dict(deployment._deployment_config) | {"version": version}
@@ -119,7 +136,7 @@ def start_router(app: str, deployment: str, method: str) -> DeploymentHandle[Any
     """A handle that calls `method`. Its router starts now, on this event loop."""
     handle: DeploymentHandle[Any] = DeploymentHandle(deployment, app)
     handle._init(_run_router_in_separate_loop=False)
-    # Over gRPC, Serve would learn that a replica has accepted a call only when the call ends.
+    # Serve's gRPC costs as much as Ray's own calls, and limits a request's size.
     return handle.options(method_name=method, _by_reference=True)
 
 

@@ -135,7 +135,7 @@ def test_this_ray_has_the_private_names():
     assert callable(DeploymentHandle._init)
     assert "_run_router_in_separate_loop" in parameters(InitHandleOptions)
     assert "_by_reference" in parameters(DynamicHandleOptions)
-    methods = r"\bit\.(\w*(?:get|list|_all|delete|apply)_\w+)"
+    methods = r"\b(?:it|controller)\.(\w*(?:get|list|_all|delete|apply)_\w+)"
     asked = set(re.findall(methods, inspect.getsource(ray_compat)))
     assert len(asked) == 10
     assert asked <= set(dir(ServeController))

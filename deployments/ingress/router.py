@@ -9,9 +9,9 @@ from typing import Any
 from ray import serve
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from warmkv.deployments.ingress.attempt import Acceptance
+from warmkv.deployments.ingress.attempt import Acceptance, Attempt
 from warmkv.deployments.ingress.model_versions import ModelVersions, RunningEngine
-from warmkv.deployments.ray_compat import address_of
+from warmkv.deployments.ray_compat import UnaryReplica, address_of
 
 
 class PrefixRouter(RequestRouter):
@@ -22,6 +22,9 @@ class PrefixRouter(RequestRouter):
     def initialize_state(self, **_: Any) -> None:
         ingress: Any = serve.get_replica_context().servable_object
         self._versions: ModelVersions = ingress.models.deployments[self._deployment_id.name]
+
+    def create_replica_wrapper(self, replica_info: Any) -> RunningReplica:
+        return UnaryReplica(replica_info)
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         super().update_replicas(replicas)
@@ -42,7 +45,11 @@ class PrefixRouter(RequestRouter):
         assert pending_request is not None
         pending_request.routing_context.should_backoff = True  # or Serve spins when none accepts
         candidates = {address_of(it.replica_id): it for it in candidate_replicas}
-        ranked = self._versions.rank(pending_request.args[0], candidates.keys())
+        attempt: Attempt = pending_request.args[0]
+        ranked = self._versions.rank(attempt, candidates.keys())
+        # More may have died with its last replica, and it may lose only a few. So have them probed.
+        for address in ranked if attempt.avoid else ():
+            self.replica_queue_len_cache.invalidate_key(candidates[address].replica_id)
         return [[candidates[address]] for address in ranked]
 
     def on_request_routed(

@@ -179,6 +179,15 @@ def test_a_message_outlives_the_cancelled_request_that_sent_it(server, tmp_path)
     assert ray.get(sender.result.remote()) == "delivered"
 
 
+def test_a_call_is_no_generator_whose_end_would_block_the_replica_if_its_ingress_died(server):
+    stream = Stream(server, prompt=new_prompt(10), max_tokens=ENDLESS)
+    calls = fleet.running()[stream.replica].coroutines()
+    stream.close()
+    assert "handle_request" in calls
+    assert "handle_request_with_rejection" not in calls
+    fleet.wait_until_clean()
+
+
 def test_a_prompt_of_many_megabytes_is_refused_while_a_stream_goes_on(server):
     with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as holds:
         for ingress in ingresses():

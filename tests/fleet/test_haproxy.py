@@ -45,6 +45,7 @@ def test_only_the_apis_port_is_public_and_it_asks_for_patience_until_it_has_rout
 
     assert re.findall(r"^ *bind (?!unix@)(\S+)", text, re.M) == ["0.0.0.0:1234"]
     assert re.search(r"backend default_backend\s+http-request return status 503", text)
+    assert set(re.findall(r"on-error ([\w-]+)", serves.HAPROXY_CONFIG_TEMPLATE)) == {"fastinter"}
     assert not path.parent.exists()
 
 

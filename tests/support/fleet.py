@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import threading
 import time
+import types
 from dataclasses import replace
 from functools import partial, reduce
 from operator import attrgetter
@@ -83,6 +85,10 @@ class Probe:
 
     def known_blocks(self, hashes):
         return self._call(_known_blocks, hashes)
+
+    def coroutines(self):
+        """The names of those that have begun and not ended, with asynchronous generators."""
+        return self._call(_coroutines)
 
     def freeze(self):
         self._call(_freeze)
@@ -183,6 +189,13 @@ def _on_engine(_, function):
 
 def _known_blocks(_, hashes):
     return _find("fleet.placer.history").known_blocks(hashes)
+
+
+def _coroutines(_):
+    objects = gc.get_objects()
+    frames = [it.cr_frame for it in objects if type(it) is types.CoroutineType]
+    frames += [it.ag_frame for it in objects if type(it) is types.AsyncGeneratorType]
+    return {frame.f_code.co_name for frame in frames if frame}
 
 
 def _block(_actor, flag):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import secrets
 import socket
 import tempfile
 import time
@@ -16,6 +17,7 @@ import psutil
 
 from warmkv.cli.serve import PRIVATE_CLUSTER, own_processes
 from warmkv.deployments import haproxy
+from warmkv.deployments.api.operators import KEY_VARIABLE
 from warmkv.deployments.settings import RAY_ENVIRONMENT
 
 APP = "warmkv"
@@ -36,7 +38,7 @@ _ROLES = {
 }
 
 
-def save_tiny_model(folder: Path) -> None:
+def save_tiny_model(folder: Path, seed: int = 0) -> None:
     """Random weights behind a real tokenizer, with a context of 65,536 tokens."""
     import numpy as np
     from huggingface_hub import hf_hub_download
@@ -63,7 +65,7 @@ def save_tiny_model(folder: Path) -> None:
     norms = ["layers.0.input_layernorm", "layers.0.post_attention_layernorm", "norm"]
     shapes = {f"layers.0.{it}": (width, width) for it in matrices}
     shapes["embed_tokens"] = vocab_size, width
-    normal = np.random.default_rng(0).normal
+    normal = np.random.default_rng(seed).normal
     weights = {name: normal(0, 0.3, shape) for name, shape in shapes.items()}
     weights |= dict.fromkeys(norms, np.ones(width))
     tensors = {f"model.{name}.weight": it.astype(np.float32) for name, it in weights.items()}
@@ -82,6 +84,16 @@ class LocalFleet:
         args = {"model": str(self._model), "served_model_name": MODEL, "device": "cpu"} | settings
         app = {"name": APP, "import_path": import_path, "args": args}
         _get_global_client().deploy_apps(ServeDeploySchema(applications=[app]))
+
+    def swap_weights(self, seed: int) -> None:
+        """To those that `seed` gives, as an operator does. The first ones have the seed 0."""
+        if not (folder := self._model / f"seed-{seed}").exists():
+            folder.mkdir()
+            save_tiny_model(folder, seed)
+        body = json.dumps({"weights": str(folder)}).encode()
+        headers = {"authorization": f"Bearer {os.environ[KEY_VARIABLE]}"}
+        request = urllib.request.Request(f"{self.url}/update_weights", body, headers)
+        urllib.request.urlopen(request, timeout=PATIENCE_S).close()
 
     def replicas(self, deployment: str) -> list[dict[str, Any]]:
         """Serve's details of those that run."""
@@ -150,6 +162,7 @@ def local_fleet(proxy: str, *, workers: int = 0, shows_logs: bool = False) -> It
     paths = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ |= RAY_ENVIRONMENT | PRIVATE_CLUSTER | dict(os.environ)
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    os.environ[KEY_VARIABLE] = secrets.token_hex(16)
     os.environ[haproxy.SWITCH] = str(int(proxy == "haproxy"))
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]

@@ -1,9 +1,10 @@
-"""Kills, freezes, deploys and scales a fleet under load, and checks every answer and the pools.
+"""Kills, freezes, changes and scales a fleet under load, and checks every answer and the pools.
 
 python benchmarks/soak.py --minutes 20
 
 A fleet on 127.0.0.1 computes with a tiny model. Eight users stream answers, and four new requests
-a second show how long those wait. Each answer must equal that of the undisturbed fleet.
+a second show how long those wait. Each answer must equal that of the undisturbed fleet, with the
+weights that it names.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import json
 import random
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,18 +24,35 @@ USERS = 8
 CASES = 24
 PROBE_PERIOD_S = 0.25
 MAX_PROBES = 64  # at once
+HANG_UP_CHANCE = 0.1  # of a user, in the middle of an answer
 CALM_S = 2.0  # after each fault
 
 
-class Answer(NamedTuple):
-    tokens: list[int]
-    text: str
-    end: dict[str, Any]  # the finish reason and the usage, but for the cached tokens
+@dataclass
+class Answer:
+    """Grows as it comes, so that the start of a broken one is checked too."""
+
+    weights: str = ""  # its system_fingerprint
+    tokens: dict[int, list[int]] = field(default_factory=lambda: defaultdict(list))  # by choice
+    texts: dict[int, str] = field(default_factory=lambda: defaultdict(str))
+    finish_reasons: dict[int, str | None] = field(default_factory=dict)
+    usage: dict[str, int] = field(default_factory=dict)  # but for the cached tokens
+
+    def add(self, chunk: dict[str, Any]) -> None:
+        self.weights = self.weights or chunk["system_fingerprint"]
+        for choice in chunk["choices"]:
+            self.tokens[index := choice["index"]] += choice["token_ids"]
+            self.texts[index] += choice["text"]
+            self.finish_reasons[index] = choice["finish_reason"]
+        self.usage |= {k: v for k, v in (chunk["usage"] or {}).items() if k.endswith("_tokens")}
+
+    def begins(self, whole: "Answer") -> bool:
+        return all(it == whole.tokens[index][: len(it)] for index, it in self.tokens.items())
 
 
 class Case(NamedTuple):
     body: dict[str, Any]
-    expected: Answer
+    expected: dict[str, Answer]  # by the weights
 
 
 @dataclass
@@ -66,22 +84,29 @@ class Load:
         self._session, self._random = session, chance
         self.period, self.is_on = Period("undisturbed"), True
         self.totals = Counter[str]()
-
-    async def learn_cases(self) -> None:
-        """Half are sampled, and they share three prefixes."""
+        # They share three prefixes. Half are sampled, and half of those have two choices.
         prefixes = [self._tokens(400) for _ in range(3)]
         bodies = [
             {"prompt": prefixes[number % 3] + self._tokens(200), "max_tokens": 120}
-            | {"temperature": number % 2, "seed": number}
+            | {"temperature": number % 2, "seed": number, "n": 2 if number % 4 == 1 else 1}
             for number in range(CASES)
         ]
-        bodies.append({"prompt": self._tokens(8), "max_tokens": 1, "temperature": 0})
-        answers = await asyncio.gather(*(self._ask(body, []) for body in bodies))
-        *self._cases, self._probe = map(Case, bodies, answers)
+        self._cases = [Case(body, {}) for body in bodies]
+        self._probe = Case({"prompt": self._tokens(8), "max_tokens": 1, "temperature": 0}, {})
+
+    async def learn_answers(self) -> None:
+        """Those of the fleet's present weights."""
+
+        async def learn(case: Case) -> None:
+            await self._ask(case.body, answer := Answer(), hangs_up=False)
+            case.expected[answer.weights] = answer
+
+        await asyncio.gather(*map(learn, [*self._cases, self._probe]))
 
     async def use(self) -> None:
         while self.is_on:
-            if not await self._check(self._random.choice(self._cases)):
+            hangs_up = self._random.random() < HANG_UP_CHANCE
+            if not await self._check(self._random.choice(self._cases), hangs_up=hangs_up):
                 await asyncio.sleep(PROBE_PERIOD_S)
 
     async def probe(self) -> None:
@@ -92,17 +117,19 @@ class Load:
                 task.add_done_callback(lambda _: places.release())
                 await asyncio.sleep(PROBE_PERIOD_S)
 
-    async def _check(self, case: Case) -> bool:
-        tokens: list[int] = []
+    async def _check(self, case: Case, *, hangs_up: bool = False) -> bool:
+        answer = Answer()
         try:
-            verdict = "exact" if await self._ask(case.body, tokens) == case.expected else "WRONG"
+            await self._ask(case.body, answer, hangs_up=hangs_up)
+            verdict = "left" if hangs_up else "exact"
         except (aiohttp.ClientError, TimeoutError, BrokenAnswerError) as error:
             verdict = self._judge(error)
-            if tokens != case.expected.tokens[: len(tokens)]:
-                verdict = "WRONG"
+        expected = case.expected.get(answer.weights, Answer())
+        if not (answer == expected if verdict == "exact" else answer.begins(expected)):
+            verdict = "WRONG"
         self.period.counts[verdict] += 1
         self.totals[verdict] += 1
-        return verdict == "exact"
+        return verdict in ("exact", "left")
 
     def _judge(self, error: Exception) -> str:
         status = error.proxys_status if isinstance(error, BrokenAnswerError) else None
@@ -114,32 +141,29 @@ class Load:
             return "refused"
         return "cut"
 
-    async def _ask(self, body: dict[str, Any], tokens: list[int]) -> Answer:
-        """Adds to `tokens` as they come, so that the start of a broken answer is checked too."""
+    async def _ask(self, body: dict[str, Any], answer: Answer, *, hangs_up: bool) -> None:
         options = {"stream": True, "stream_options": {"include_usage": True}}
         body = body | options | {"model": MODEL, "ignore_eos": True, "return_token_ids": True}
-        text, end, last_at = "", {}, time.monotonic()
+        last_at = time.monotonic()
         async with self._session.post("/v1/completions", json=body) as response:
             if not response.ok:
                 is_ours = response.content_type == "application/json"
                 raise BrokenAnswerError(await response.text(), None if is_ours else response.status)
             async for line in response.content:
                 if line.startswith(b"data: [DONE]"):
-                    return Answer(tokens, text, end)
+                    return
                 if not line.startswith(b"data: "):
                     continue
                 if "error" in (chunk := json.loads(line.removeprefix(b"data: "))):
                     raise BrokenAnswerError(line.decode(), None)
                 gap_s, last_at = time.monotonic() - last_at, time.monotonic()
-                if tokens:
+                if answer.tokens:
                     self.period.pause_s = max(self.period.pause_s, gap_s)
                 else:
                     self.period.wait_s = max(self.period.wait_s, gap_s)
-                for choice in chunk["choices"]:
-                    tokens += choice["token_ids"]
-                    text += choice["text"]
-                    end["finish_reason"] = choice["finish_reason"]
-                end |= {k: v for k, v in (chunk["usage"] or {}).items() if k.endswith("_tokens")}
+                answer.add(chunk)
+                if hangs_up and sum(map(len, answer.tokens.values())) > body["max_tokens"] // 2:
+                    return
         raise aiohttp.ClientPayloadError("The stream ended before its answer.")
 
     def _tokens(self, count: int) -> list[int]:
@@ -165,7 +189,9 @@ async def soak(fleet: LocalFleet, arguments: argparse.Namespace) -> Counter[str]
     timeout = aiohttp.ClientTimeout(sock_read=PATIENCE_S)
     async with aiohttp.ClientSession(fleet.url, connector=connector, timeout=timeout) as session:
         load = Load(session, chance)
-        await load.learn_cases()
+        for _ in range(2):
+            await load.learn_answers()
+            await asyncio.to_thread(faults.swap_weights)
         async with asyncio.TaskGroup() as group:
             for work in (load.probe(), *(load.use() for _ in range(USERS))):
                 group.create_task(work)

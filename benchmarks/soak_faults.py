@@ -5,6 +5,7 @@ import random
 import signal
 import time
 from collections.abc import Iterator
+from itertools import cycle
 from typing import Any
 
 import psutil
@@ -20,7 +21,13 @@ class Faults:
     CUT_STREAMS = ("kill_ingress", "kill_proxy", "kill_proxy_manager", "slow_controller")
     ALL = (
         *("kill_replica", "freeze_replica", "long_step", "remove_node", *CUT_STREAMS),
-        *("deploy_in_place", "deploy_replicas", "scale_replicas", "scale_ingresses"),
+        *(
+            "deploy_in_place",
+            "deploy_replicas",
+            "scale_replicas",
+            "scale_ingresses",
+            "swap_weights",
+        ),
     )
 
     def __init__(self, fleet: LocalFleet, ingresses: int, chance: random.Random) -> None:
@@ -34,6 +41,7 @@ class Faults:
             "queue_timeout_s": 120,
         }
         self._settings = dict(self._first)
+        self._seeds = cycle((1, 0))  # of the weights
 
     def deploy(self) -> None:
         self._fleet.deploy("stand_ins:paced", **self._settings)
@@ -93,6 +101,9 @@ class Faults:
 
     def scale_ingresses(self) -> None:
         self._toggle("ingress_replicas", by=1)
+
+    def swap_weights(self) -> None:
+        self._fleet.swap_weights(next(self._seeds))
 
     def _toggle(self, name: str, by: int) -> int:
         is_first = self._settings[name] == self._first[name]

@@ -60,12 +60,13 @@ class Choice:
         return self._parser is not None and self._parser.in_call
 
     def advance(self, updates: list[Update]) -> Delta:
-        """Token by token, so that no count depends on how updates were batched."""
+        """Token by token wherever a count could depend on how updates were batched."""
         delta, answer, parser = Delta(), self.answer, self._parser
         known = len(answer.tokens)
-        for update in updates:
+        is_plain = (parser is None or parser.is_plain) and updates[0].logprobs is None
+        for step in [updates] if is_plain else [[update] for update in updates]:
             # Clients run a call whatever the finish reason, so a stop string must not cut it.
-            text, scored, reason = answer.advance([update], heeds_stops=not self.is_in_call)
+            text, scored, reason = answer.advance(step, heeds_stops=not self.is_in_call)
             delta.scored += scored
             parts: list[Part] = [Text(text)] if text else []
             is_reasoning = False

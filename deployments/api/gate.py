@@ -84,6 +84,8 @@ class Gate:
             outcome.status = error.status
             if status is not None:
                 raise
+            # Its frames hold the request's body, in a cycle that only a collection would free.
+            failure.__traceback__ = None
             body = encode_json(anthropic.error_body(error) if is_anthropic else error.body)
             response = Response(body, error.status, error.headers, "application/json")
             await response(scope, receive, send_tagged)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from functools import partial
 from itertools import starmap
@@ -20,6 +20,7 @@ from warmkv.engine.frontend.system_fingerprint import system_fingerprint
 from warmkv.engine.frontend.tenant_threads import TenantThreads
 
 T = TypeVar("T")
+Batch = list[tuple[Choice, Delta]]
 
 MAX_INLINE_LOGPROBS = 256  # so few take a few milliseconds, and are not worth a thread
 # Apart, since a check may take seconds, which the tenant's streams should not wait for.
@@ -35,8 +36,6 @@ class Generation:
         self._outcome = outcome
         self._weights = ""  # the version that gave the first token
         self._scored = 0  # tokens whose logprobs may be in what is written next
-        # Bounded, so that a slow reader gets merged deltas and not a backlog of small ones.
-        self._ready = asyncio.Queue[tuple[Choice, Delta] | Exception](len(self._job.choices))
 
     async def whole(self) -> Json:
         deltas, writer = [Delta() for _ in self._job.choices], self._writer
@@ -89,55 +88,47 @@ class Generation:
             return work()
         return await _WRITING.run(self._outcome.tenant, work)
 
-    async def _batches(self) -> AsyncGenerator[tuple[list[tuple[Choice, Delta]], bool], None]:
-        tasks = [asyncio.create_task(self._follow(choice)) for choice in self._job.choices]
-        unfinished, ready = len(tasks), self._ready
-        try:
+    async def _batches(self) -> AsyncGenerator[tuple[Batch, bool], None]:
+        """With each, whether it is the last."""
+        unfinished = len(choices := self._job.choices)
+        # A lone choice needs no task and no queue, which take a tenth of a chunk's time.
+        batches = (
+            self._follow(choices[0]) if unfinished == 1 else _merged(map(self._follow, choices))
+        )
+        async with aclosing(batches):
             while unfinished:
-                items = [await ready.get()]
-                items += [ready.get_nowait() for _ in range(ready.qsize())]
-                batch = [item for item in items if not isinstance(item, Exception)]
-                unfinished -= sum(delta.finish_reason is not None for _, delta in batch)
-                self._scored += sum(len(delta.scored) for _, delta in batch)
-                failure = next((item for item in items if isinstance(item, Exception)), None)
-                if failure:
-                    raise failure
+                for _, delta in (batch := await anext(batches)):
+                    unfinished -= delta.finish_reason is not None
+                    self._scored += len(delta.scored)
                 yield batch, not unfinished
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
 
-    async def _follow(self, choice: Choice) -> None:
+    async def _follow(self, choice: Choice) -> AsyncGenerator[Batch, None]:
         outcome, request = self._outcome, choice.request
-        try:
-            stream = self._fleet.stream(request)
-            if outcome.trace:
-                stream = outcome.trace.follow(stream, request, choice.index)
-            async with aclosing(stream):
-                async for replica, updates in stream:
-                    if (origin := updates[0].origin) and origin.weights != self._weights:
-                        self._name_weights(origin.weights)
-                    outcome.first_token_at = outcome.first_token_at or time.monotonic()
-                    if replica not in outcome.replicas:
-                        outcome.replicas.append(replica)
-                    delta = choice.advance(updates)
-                    if delta.finish_reason:
-                        break
-                    await self._ready.put((choice, delta))
-            if choice.answer.finish_reason == "error" and updates[-1].is_requests_fault:
-                raise RequestError(choice.answer.error or "")
-            if choice.answer.finish_reason not in ("stop", "length"):
-                raise ApiError(500, choice.answer.error or "The answer broke off.")
-            if (left := choice.left_to_check()) and (
-                violation := await _CHECKING.run(outcome.tenant, schema_violation, *left)
-            ):
-                choice.finish_reason = "error"
-                raise ApiError(422, violation, param="response_format", code="schema_violation")
-            # Only now: once the last delta is out, this task may be cancelled while it closes.
-            await self._ready.put((choice, delta))
-        except Exception as error:
-            await self._ready.put(error)
+        stream = self._fleet.stream(request)
+        if outcome.trace:
+            stream = outcome.trace.follow(stream, request, choice.index)
+        async with aclosing(stream):
+            async for replica, updates in stream:
+                if (origin := updates[0].origin) and origin.weights != self._weights:
+                    self._name_weights(origin.weights)
+                outcome.first_token_at = outcome.first_token_at or time.monotonic()
+                if replica not in outcome.replicas:
+                    outcome.replicas.append(replica)
+                delta = choice.advance(updates)
+                if delta.finish_reason:
+                    break
+                yield [(choice, delta)]
+        if choice.answer.finish_reason == "error" and updates[-1].is_requests_fault:
+            raise RequestError(choice.answer.error or "")
+        if choice.answer.finish_reason not in ("stop", "length"):
+            raise ApiError(500, choice.answer.error or "The answer broke off.")
+        if (left := choice.left_to_check()) and (
+            violation := await _CHECKING.run(outcome.tenant, schema_violation, *left)
+        ):
+            choice.finish_reason = "error"
+            raise ApiError(422, violation, param="response_format", code="schema_violation")
+        # Only now: once the last delta is out, this may be cancelled while it closes the stream.
+        yield [(choice, delta)]
 
     def _name_weights(self, version: str) -> None:
         """Replicas differ if their folder was overwritten between their starts."""
@@ -160,3 +151,31 @@ class Generation:
             outcome.completion_tokens,
             sum(choice.reasoning_tokens for choice in choices),
         )
+
+
+async def _merged(sources: Iterable[AsyncGenerator[Batch, None]]) -> AsyncGenerator[Batch, None]:
+    """All that they have ready at a time, until it is closed or one of them raises."""
+
+    async def forward(source: AsyncGenerator[Batch, None]) -> None:
+        try:
+            async with aclosing(source):
+                async for batch in source:
+                    await ready.put(batch)
+        except Exception as error:
+            await ready.put(error)
+
+    tasks = [asyncio.create_task(forward(source)) for source in sources]
+    # Bounded, so that a slow reader gets merged deltas and not a backlog of small ones.
+    ready = asyncio.Queue[Batch | Exception](len(tasks))
+    try:
+        while True:
+            merged: Batch = []
+            for item in [await ready.get(), *(ready.get_nowait() for _ in range(ready.qsize()))]:
+                if isinstance(item, Exception):
+                    raise item
+                merged += item
+            yield merged
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)

@@ -1,6 +1,7 @@
 """Sends a generation over ASGI, for as long as its client stays."""
 
 import asyncio
+import time
 from contextlib import aclosing
 
 from starlette.datastructures import Headers
@@ -34,6 +35,7 @@ class GenerationResponse(Response):
         keywords = ", ".join(sorted(writer.job.unenforced))
         self._headers_of_job = {UNENFORCED_HEADER: keywords} if keywords else {}
         self._is_complete = False
+        self._sending_since: float | None = None  # by `time.monotonic`, while a chunk is on its way
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sending = (
@@ -47,7 +49,15 @@ class GenerationResponse(Response):
             if not self._is_complete:  # a server also says this once a response has ended
                 work.cancel()
 
-        watch = asyncio.create_task(cancel_on_disconnect())
+        async def cancel_on_stall() -> None:
+            """One timer for the stream, since one for each chunk is costly."""
+            waited_s = 0.0
+            while waited_s < SEND_TIMEOUT_S:
+                await asyncio.sleep(SEND_TIMEOUT_S - waited_s)
+                waited_s = time.monotonic() - self._sending_since if self._sending_since else 0.0
+            work.cancel()
+
+        watches = [asyncio.create_task(it()) for it in (cancel_on_disconnect, cancel_on_stall)]
         try:
             await work
         except asyncio.CancelledError:
@@ -55,7 +65,8 @@ class GenerationResponse(Response):
                 raise
             raise ClientLeftError from None
         finally:
-            watch.cancel()
+            for watch in watches:
+                watch.cancel()
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = await self._generation.whole_text()
@@ -70,9 +81,6 @@ class GenerationResponse(Response):
                     has_begun = True
                     headers = Headers(_STREAM_HEADERS | self._headers_of_job).raw
                     await send({"type": "http.response.start", "status": 200, "headers": headers})
-                more = not self._is_complete
-                try:
-                    async with asyncio.timeout(SEND_TIMEOUT_S):
-                        await send({"type": "http.response.body", "body": data, "more_body": more})
-                except TimeoutError:
-                    raise ClientLeftError from None
+                more, self._sending_since = not self._is_complete, time.monotonic()
+                await send({"type": "http.response.body", "body": data, "more_body": more})
+                self._sending_since = None

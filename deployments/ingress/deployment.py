@@ -1,6 +1,7 @@
 """The Ingress deployment: the HTTP API in front of the Engine replicas."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import time
@@ -39,6 +40,9 @@ from warmkv.deployments.side_channel import SideChannel
 
 logger = logging.getLogger(__name__)
 
+# With Python's 700, each message of tokens sets off a collection: a tenth of all the time.
+OBJECTS_PER_COLLECTION = 10_000
+
 
 @serve.ingress()
 class Ingress:
@@ -49,6 +53,7 @@ class Ingress:
     ) -> None:
         """`engines` only ties those deployments to the application: a later plan has others."""
         show_logs()
+        gc.set_threshold(OBJECTS_PER_COLLECTION)
         self._app, self._is_declared = serve.get_replica_context().app_name, is_declared
         self.channel = channel = SideChannel()
         self.models = models = Models(self._app, plan, channel)

@@ -62,6 +62,11 @@ class ReplyParser:
     def is_reasoning(self) -> bool:
         return self._state in (self._reasoning_start, self._reasoning)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether all that follows is text, whatever it holds."""
+        return self._state == self._plain
+
     def feed(self, text: str, *, is_last: bool) -> list[Part]:
         self._text += text
         self._is_last = is_last
@@ -98,8 +103,7 @@ class ReplyParser:
         openers = [form.opener, *form.other_openers] if form and form.opener else []
         wrappers = thoughts.wrappers if self._has_thought else ()
         if not (markers := [*openers, *wrappers, *[thoughts.opener] * thoughts.is_channel]):
-            extend(self._parts, Text(self._take(len(self._text))))
-            return None
+            return self._plain
         text, marker = self._take_until(markers)
         content = text.rstrip() if marker in openers else text
         extend(self._parts, Text(content))
@@ -109,6 +113,9 @@ class ReplyParser:
         if marker == thoughts.opener:
             return self._reasoning_start
         return self._content if marker else None
+
+    def _plain(self) -> None:
+        extend(self._parts, Text(self._take(len(self._text))))
 
     def _lead(self) -> "State | None":
         assert self._format

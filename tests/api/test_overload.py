@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,6 +20,7 @@ from warmkv.deployments.api.settings import API_KEYS_VARIABLE, ApiSettings
 from warmkv.deployments.ingress.admission import AdmissionQueue
 from warmkv.deployments.ingress.attempt import Attempt
 from warmkv.engine.errors import OverloadedError
+from warmkv.gc_pause import collector_paused
 
 TINY = {"prompt": "a"}
 
@@ -41,6 +43,21 @@ def test_a_full_queue_refuses_before_anything_is_parsed(api, monkeypatch):
     for path in ("completions", "chat/completions", "responses", "messages"):
         status, headers, _ = api.fetch(f"/v1/{path}", {"messages": user("a")})
         assert (status, headers["retry-after"]) == (429, "1")
+
+
+@pytest.mark.parametrize(("model", "status"), [(None, 200), ("unknown", 404)])
+def test_a_body_is_freed_without_a_collection_which_an_ingress_seldom_has(
+    api, monkeypatch, model, status
+):
+    def note(*arguments):
+        bodies.append(weakref.ref(body := validate(*arguments)))
+        return body
+
+    validate, bodies = schemas.validate, []
+    monkeypatch.setattr(schemas, "validate", note)
+    with collector_paused():
+        assert api.fetch("/v1/completions", TINY | {"model": model})[0] == status
+        wait_until(lambda: bodies[0]() is None)
 
 
 def test_a_queue_that_another_tenant_has_filled_refuses_nothing_early(api):

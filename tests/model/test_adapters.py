@@ -154,6 +154,11 @@ def test_bad_files_stop_the_start_with_the_cause(llama, tmp_path, spoil, message
         catalog_of(llama[0], lora_modules={"tuned": str(tmp_path)}).check()
 
 
+def test_an_adapter_names_its_greatest_rank_for_the_router(llama, tmp_path):
+    save_with_peft(tmp_path, llama[1], **OPTIONS["ranks and alphas by module"])
+    assert adapter_in(tmp_path, llama[0]).rank == 16
+
+
 def test_an_adapter_that_changes_or_has_a_nan_fails_only_its_own_request(driver, llama, tmp_path):
     save_adapter(tmp_path, llama[1], seed=1)
     overwritten = adapter_in(tmp_path, llama[0])

@@ -103,6 +103,9 @@ class Load:
 
         await asyncio.gather(*map(learn, [*self._cases, self._probe]))
 
+    def allow_cuts(self) -> None:
+        self.period.may_cut_streams = True
+
     async def use(self) -> None:
         while self.is_on:
             hangs_up = self._random.random() < HANG_UP_CHANCE
@@ -174,7 +177,6 @@ async def soak(fleet: LocalFleet, arguments: argparse.Namespace) -> Counter[str]
     from soak_faults import Faults  # it imports Ray
 
     chance = random.Random(arguments.seed)
-    faults = Faults(fleet, arguments.ingresses, random.Random(arguments.seed))
     unfit = {
         "remove_node": not arguments.workers,
         "kill_proxy_manager": arguments.proxy == "python",
@@ -182,13 +184,14 @@ async def soak(fleet: LocalFleet, arguments: argparse.Namespace) -> Counter[str]
     names = arguments.only or [name for name in Faults.ALL if not unfit.get(name)]
     if unknown := [name for name in names if name not in Faults.ALL or unfit.get(name)]:
         sys.exit(f"This fleet has no fault {unknown[0]!r}. See --help and soak_faults.py.")
-    faults.deploy()
-    fleet.wait_until_ready()
     # Without keep-alive, every request shows whether the port is open.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     timeout = aiohttp.ClientTimeout(sock_read=PATIENCE_S)
     async with aiohttp.ClientSession(fleet.url, connector=connector, timeout=timeout) as session:
         load = Load(session, chance)
+        faults = Faults(fleet, arguments.ingresses, random.Random(arguments.seed), load.allow_cuts)
+        faults.deploy()
+        fleet.wait_until_ready()
         for _ in range(2):
             await load.learn_answers()
             await asyncio.to_thread(faults.swap_weights)
@@ -202,7 +205,7 @@ async def soak(fleet: LocalFleet, arguments: argparse.Namespace) -> Counter[str]
                 if time.monotonic() - started > 60 * arguments.minutes:
                     break
                 deck = deck or chance.sample(names, len(names))  # so that each gets its turn
-                load.period = Period(name := deck.pop(), name in Faults.CUT_STREAMS)
+                load.period = Period(name := deck.pop())
                 await asyncio.to_thread(getattr(faults, name))
                 await asyncio.to_thread(fleet.wait_until_ready)
             load.period, load.is_on = Period("ending"), False

@@ -4,7 +4,7 @@ import contextlib
 import random
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import cycle
 from typing import Any
 
@@ -17,21 +17,31 @@ LONG_STEP_S = 8.0
 
 
 class Faults:
-    # Their streams are lost, since a client's connection ends in the process that dies.
-    CUT_STREAMS = ("kill_ingress", "kill_proxy", "kill_proxy_manager", "slow_controller")
     ALL = (
-        *("kill_replica", "freeze_replica", "long_step", "remove_node", *CUT_STREAMS),
-        *(
-            "deploy_in_place",
-            "deploy_replicas",
-            "scale_replicas",
-            "scale_ingresses",
-            "swap_weights",
-        ),
+        "kill_replica",
+        "freeze_replica",
+        "long_step",
+        "remove_node",
+        "kill_ingress",
+        "kill_proxy",
+        "kill_proxy_manager",
+        "slow_controller",
+        "deploy_in_place",
+        "deploy_replicas",
+        "scale_replicas",
+        "scale_ingresses",
+        "swap_weights",
     )
 
-    def __init__(self, fleet: LocalFleet, ingresses: int, chance: random.Random) -> None:
-        self._fleet, self._random = fleet, chance
+    def __init__(
+        self,
+        fleet: LocalFleet,
+        ingresses: int,
+        chance: random.Random,
+        allow_cuts: Callable[[], None],
+    ) -> None:
+        """`allow_cuts` is called before a process dies in which clients' connections end."""
+        self._fleet, self._random, self._allow_cuts = fleet, chance, allow_cuts
         self._first: dict[str, Any] = {
             "min_replicas": 2,
             "max_replicas": 3,
@@ -63,18 +73,23 @@ class Faults:
     def remove_node(self) -> None:
         cluster, doomed = self._fleet.cluster, self._any("Engine")
         (node,) = (it for it in cluster.worker_nodes if it.node_id == doomed["node_id"])
+        if any(it["node_id"] == node.node_id for it in self._fleet.replicas("Ingress")):
+            self._allow_cuts()
         cluster.remove_node(node, allow_graceful=False)
         cluster.add_node(num_cpus=NODE_CPUS)
 
     def kill_ingress(self) -> None:
+        self._allow_cuts()
         self._process_of("Ingress").kill()
 
     def kill_proxy(self) -> None:
+        self._allow_cuts()
         for process in self._with_role("haproxy") or self._with_role("proxy"):
             process.kill()
 
     def kill_proxy_manager(self) -> None:
         (manager,) = self._with_role("haproxy manager")
+        self._allow_cuts()
         manager.kill()
         wait_until(lambda: set(self._with_role("haproxy manager")) - {manager}, "it is replaced")
 

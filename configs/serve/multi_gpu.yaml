@@ -34,8 +34,8 @@ applications:
       device: cuda
       min_replicas: 2
       max_replicas: 8
-      ingress_replicas: 4
-      max_ingress_replicas: 16  # about two for each GPU whose batch is full
+      ingress_replicas: 2
+      max_ingress_replicas: 8  # twice what eight GPUs with full batches need
       max_queued_requests: 2048
       downscale_delay_s: 300
       transfer_gb_per_s: 4  # a guess: benchmarks/transfers.py measures yours

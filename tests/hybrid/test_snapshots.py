@@ -128,6 +128,16 @@ def test_a_document_that_leaves_the_pool_between_questions_is_computed_twice(lay
     assert hits == [0, 0, 992, 992]
 
 
+def test_a_load_of_an_earlier_snapshot_keeps_those_that_are_due_where_prompts_part():
+    driver, document = start(RECURRENT), distinct_tokens(40 * B)
+    driver.finish(driver.add(document + distinct_tokens(5 * B), max_tokens=1))
+    chain = TokenChain(document + distinct_tokens(20 * B + 1), B)
+    lease = driver.kv.admit(chain, reusable=60, keep_available=0)
+    driver.kv.begin_load(lease, 10)
+    driver.kv.end_load(lease, 10, written=True)
+    assert lease.points == [39, 40, 60]
+
+
 @either
 @overlapped_or_not
 def test_the_choices_of_one_prompt_compute_it_once(layout, overlaps):

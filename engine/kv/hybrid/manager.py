@@ -286,7 +286,7 @@ class HybridCacheManager(KVCacheManager):
             self._restore(lease, state := loan[window_blocks:])
             pool.lend(lease, state)
         lease.advanced, lease.saved_at = boundary * self.block_size, boundary
-        later = layout.snapshot_points(boundary, max(lease.points, default=0), lease.points)
+        later = (point for point in lease.points if point >= boundary + layout.least_gain)
         lease.points = [boundary, *later]
         self.commit(lease, lease.advanced)
 

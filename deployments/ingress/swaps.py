@@ -78,15 +78,15 @@ class FleetSwaps:
         await self._record.write(Swap(checkpoint, version, drain_s))
         self.version, serving = version, set(self._serving())
         followed, _ = await asyncio.gather(self._ask_all(FollowSwap()), self._tell_others(serving))
-        if serving and not followed:
-            raise UnavailableError(
-                "The swap is recorded, but every replica was lost before it had the new weights. "
-                "Their replacements will load them."
-            )
         if silent := serving.intersection(self._serving()) - followed.keys():
             raise UnavailableError(
                 f"The swap is recorded, but {len(silent)} of the replicas have not confirmed it. "
                 "Swap again."
+            )
+        if serving and not followed:
+            raise UnavailableError(
+                "The swap is recorded, but every replica was lost before it had the new weights. "
+                "Their replacements will load them."
             )
         if any(it.version != version for it in followed.values()):
             raise SwapConflictError("A later swap has replaced these weights already.")

@@ -2,16 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
-from contextlib import suppress
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfApi, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
+    OfflineModeIsEnabled,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
@@ -21,6 +23,9 @@ from xxhash import xxh3_128
 from warmkv.engine.errors import StartupError
 from warmkv.engine.paths import expanded
 
+HUB_TIMEOUT_S = 30.0
+
+_COMMIT = re.compile("[0-9a-f]{40}")
 _WEIGHTS = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
 _TOKENIZER = "tokenizer.json"
@@ -60,7 +65,7 @@ class Checkpoint:
             raise StartupError(f"Model {name!r} is a file. Name the folder that has config.json.")
         if not path.is_dir():
             named = cls(name, revision)
-            return cls(name, (named.download(_DESCRIPTION) if latest else named.folder()).name)
+            return cls(name, (named._latest() if latest else named).folder().name)
         if revision is not None:
             raise StartupError(f"Model {name!r} is a folder, so it has no revision {revision!r}.")
         return cls(str(path.resolve()), None)
@@ -117,13 +122,27 @@ class Checkpoint:
                     return folder
         return None
 
+    def _latest(self) -> "Checkpoint":
+        """A download by a branch's name would move it on disk, and the configured model with it."""
+        if _COMMIT.fullmatch(branch := self.revision or "main"):
+            return self
+        with self._asking_the_hub(), suppress(OfflineModeIsEnabled):
+            found = HfApi().model_info(self.name, revision=branch, timeout=HUB_TIMEOUT_S)
+            return Checkpoint(self.name, found.sha)
+        return self
+
     def _download(self, patterns: list[str], bar: type[tqdm]) -> Path:
-        try:
+        with self._asking_the_hub():
             return Path(
                 snapshot_download(
                     self.name, revision=self.revision, allow_patterns=patterns, tqdm_class=bar
                 )
             )
+
+    @contextmanager
+    def _asking_the_hub(self) -> Iterator[None]:
+        try:
+            yield
         except GatedRepoError as error:
             raise StartupError(
                 f"Model {self.name!r} is gated. Accept its licence on huggingface.co and set "

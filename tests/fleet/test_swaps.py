@@ -304,12 +304,24 @@ def test_a_replica_that_is_lost_meanwhile_holds_up_no_swap(api, folders, monkeyp
     assert api.swap(folders[1])[1]["replicas"] == 1
 
 
+def test_a_swap_that_no_replica_survives_is_no_success(api, folders, monkeypatch):
+    async def die(name, _):
+        api.fleet.replicas.pop(name).engine.loop.close()
+        raise ChannelError("It is gone.")
+
+    monkeypatch.setattr(swaps, "DEPARTURE_POLL_S", 0.01)
+    for name, replica in api.fleet.replicas.items():
+        replica.handlers[FollowSwap] = partial(die, name)
+    status, body = api.swap(folders[1])
+    assert (status, "every replica was lost" in body["error"]["message"]) == (503, True)
+
+
 @pytest.mark.parametrize(
     ("failures", "status", "text"),
     [
         ({"b": 1}, 200, "'replicas': 2"),
         ({"b": swaps.MAX_ASKS}, 503, "1 of the replicas have not confirmed"),
-        ({"a": swaps.MAX_ASKS, "b": swaps.MAX_ASKS}, 503, "every replica was lost"),
+        ({"a": swaps.MAX_ASKS, "b": swaps.MAX_ASKS}, 503, "2 of the replicas have not confirmed"),
     ],
 )
 def test_a_swap_is_a_success_only_once_every_running_replica_has_it(

@@ -11,7 +11,7 @@ from huggingface_hub import constants
 
 from tests.support.logits import load_decoder, open_weights
 from tests.support.models import save_tiny_model
-from warmkv.engine.errors import StartupError
+from warmkv.engine.errors import StartupError, SwapError
 from warmkv.engine.models.config import find_successor, read_spec
 from warmkv.engine.settings import EngineSettings
 
@@ -134,11 +134,24 @@ def test_a_model_on_disk_starts_silently_with_no_request(hub, capfd, revision):
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_swap_takes_the_latest_commit_of_a_branch_that_is_on_disk(hub, monkeypatch):
+def test_a_swap_takes_the_latest_commit_and_leaves_the_configured_model_at_its_own(
+    hub, monkeypatch
+):
     spec, _ = open_weights("acme/open")
     monkeypatch.setitem(globals(), "COMMIT", pushed := "d1" * 20)
-    assert read_spec(EngineSettings(model="acme/open")).checkpoint.revision != pushed
-    assert find_successor(spec, "acme/open", "main", None).revision == pushed
+    successor = find_successor(spec, "acme/open", "main", None)
+    assert successor.weight_files()[0].parent.name == successor.revision == pushed
+    assert read_spec(EngineSettings(model="acme/open")).checkpoint == spec.checkpoint
+
+
+def test_a_swap_without_the_hub_takes_a_branch_on_disk_only_in_offline_mode(hub, monkeypatch):
+    spec, _ = open_weights("acme/open")
+    hub.is_down = True
+    with pytest.raises(SwapError, match=r"could not be downloaded: .*500"):
+        find_successor(spec, "acme/open", None, None)
+    assert find_successor(spec, "acme/open", COMMIT, None) == spec.checkpoint
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find_successor(spec, "acme/open", None, None) == spec.checkpoint
 
 
 def test_an_interrupted_download_fetches_only_the_shards_that_it_lacks(hub, tmp_path):

@@ -45,7 +45,7 @@ class BodyReader:
         self._catalog = catalog
         self._short_bodies, self._long_bodies = TenantThreads(), TenantThreads()
         self._adapters = TenantThreads(ADAPTERS_READ_AT_ONCE)
-        self._resolving = WeakValueDictionary[str, asyncio.Lock]()  # by name
+        self._resolving = WeakValueDictionary[tuple[str, str], asyncio.Lock]()  # by tenant and name
         # These go by tenant.
         self._unprocessed: Counter[str] = Counter()
         self._preparing: Counter[str] = Counter()  # those that are read, and bound for a queue
@@ -106,8 +106,8 @@ class BodyReader:
         return await self._long_bodies.run(tenant, work)
 
     async def _resolve_adapter(self, name: str, outcome: Outcome) -> Target:
-        """Reading its files may take seconds, in which all its requests use only one thread."""
-        async with self._resolving.setdefault(name, asyncio.Lock()):
+        """Reading it may take seconds, in which a tenant's requests for it use one thread."""
+        async with self._resolving.setdefault((outcome.tenant, name), asyncio.Lock()):
             return await self._adapters.run(outcome.tenant, self._catalog.resolve, name, outcome)
 
     def _refuse_if_all_are_full(self, tenant: str) -> None:

@@ -91,7 +91,7 @@ def serve_tiny(tiny_settings):
     """Start another server on the tiny model's tokenizer, with other settings or another fleet."""
 
     def serve(*make_fleet, limits=None, **changes):
-        settings = dataclasses.replace(tiny_settings, api_keys_file=None, **changes)
+        settings = dataclasses.replace(tiny_settings, **{"api_keys_file": None} | changes)
         spec = read_spec(settings)
         return serve_api(settings, spec, limits or TokenLimits(spec.vocab_size, 1024), *make_fleet)
 

@@ -81,8 +81,9 @@ class _VersionedConfig(DeploymentConfig):
 
 
 class UnaryReplica(RunningReplica):
-    """Takes a call without Serve's handshake, which is for replicas that may be full.
+    """Takes a call without Serve's handshake, by which a full or leaving replica refuses it.
 
+    Ours is never full, and `Replica.generate` refuses a call that comes too late.
     The handshake makes each call a Ray generator. That costs more messages, and as one ends, Ray
     blocks the replica's event loop until the caller answers, even a caller that is dead or frozen.
     """

@@ -79,10 +79,11 @@ class Dispatcher:
         busy = {replica for it in self._attempts.values() if (replica := it.replica)}
         self._watchdog.tick(busy, self._placer.profiles.keys())
         self._placer.frozen = frozen = frozenset(self._watchdog.frozen)
-        if frozen and self._placer.responsive():  # with nowhere to go, a thaw is the best hope
-            for attempt in self._attempts.values():
-                if attempt.replica in frozen and attempt.inbox.empty():
-                    attempt.inbox.put_nowait(ConnectionError("It does not answer."))
+        for attempt in self._attempts.values() if frozen else ():
+            is_stuck = attempt.replica in frozen and attempt.inbox.empty()
+            # With nowhere to go, a thaw is the best hope.
+            if is_stuck and self._placer.usable(attempt.request):
+                attempt.inbox.put_nowait(ConnectionError("It does not answer."))
 
     def backlogs(self) -> dict[str, list[str]]:
         """By replica, the attempts that it has accepted and not begun to answer, oldest first."""

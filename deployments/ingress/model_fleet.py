@@ -62,8 +62,12 @@ class ModelFleet:
     ) -> None:
         self.placer.update(replicas)
         self._is_asleep = not (replicas or has_other_replicas)
-        self._updated.set()  # wakes those that wait now
-        self._updated.clear()
+        self._wake_waiting_calls()
+
+    def watch(self) -> None:
+        """Call it at each of the watchdog's ticks. A replica may have thawed, or been cleared."""
+        self.dispatcher.watch()
+        self._wake_waiting_calls()
 
     def retire(self) -> None:
         self.dispatcher.retire()
@@ -102,9 +106,9 @@ class ModelFleet:
         return all(answer is True for answer in answers) and not has_unreached_store
 
     async def _generate(self, attempt: Attempt) -> Exception | None:
-        # Serve routes a few calls at a time, so those that no replica fits would hold up the
+        # Serve routes a few calls at a time, so those that no replica takes would hold up the
         # others. Where no replica runs at all, it takes a call to wake one.
-        while not (self._is_asleep or self.placer.fitting(attempt.request)):
+        while not (self._is_asleep or self.placer.usable(attempt.request)):
             await self._updated.wait()
         response = self._engine.remote(attempt)
         try:
@@ -118,6 +122,10 @@ class ModelFleet:
         if isinstance(failure, WeightsChangedError):
             return await self.swaps.explain_refusal(attempt.request)
         return failure
+
+    def _wake_waiting_calls(self) -> None:
+        self._updated.set()
+        self._updated.clear()
 
     def _find_successor(self, name: str, revision: str | None) -> Checkpoint:
         from warmkv.engine.models.config import find_successor  # the builder need not import it

@@ -111,7 +111,7 @@ class Models:
         while True:
             await asyncio.sleep(TICK_S)
             for fleet in self.fleets():
-                fleet.dispatcher.watch()
+                fleet.watch()
 
     def _start(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

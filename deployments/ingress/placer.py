@@ -81,11 +81,11 @@ class Placer:
         suspects = {address for address, until in self._suspect_until.items() if until > now}
         return self.profiles.keys() - suspects - self.frozen
 
-    def fitting(self, request: Request) -> Set[str]:
-        """The running replicas with room for its adapter. During a deploy, old ones may lack it."""
+    def usable(self, request: Request) -> set[str]:
+        """Those of them with room for its adapter. During a deploy, old ones may lack it."""
         if not (adapter := request.adapter):
-            return self.profiles.keys()
-        return {key for key, it in self.profiles.items() if it.max_lora_rank >= adapter.rank}
+            return self.responsive()
+        return {it for it in self.responsive() if self.profiles[it].max_lora_rank >= adapter.rank}
 
     def rank(self, attempt: Attempt, candidates: Set[str]) -> list[str]:
         """Order the candidates that may serve `attempt`, and count it as placed on the first.
@@ -93,7 +93,7 @@ class Placer:
         The others get it only if the first does not answer, since no replica is ever full.
         """
         now, request = time.monotonic(), attempt.request
-        attempt.chosen, usable = None, self.responsive() & candidates & self.fitting(request)
+        attempt.chosen, usable = None, self.usable(request) & candidates
         reports = {address: it for address, it in self._reports.items() if address in usable}
         if not reports:
             return []

@@ -148,6 +148,8 @@ class Replica:
 
         Returns the reason if there is no whole answer. Only the replica's loss raises.
         """
+        if not self._is_serving:  # it has drained, and that ingress has yet to learn of it
+            return errors.WithdrawnError()
         request = dataclasses.replace(call.request, arrived_at=time.monotonic())
         try:
             await self.swapper.admit(request)
